@@ -1,0 +1,18 @@
+#pragma once
+
+#include "kilnrt/plan/backend.h"
+
+namespace kilnrt::cuda {
+
+// How many GPUs there are: 0 where there is no driver.
+int device_count();
+
+// Throws Error, naming what is missing, if the GPU or a CUDA library cannot be used.
+std::shared_ptr<Backend> make_backend(int device, const BackendOptions& options);
+
+// A back end for testing where there is no GPU. It compiles every generated kernel with NVRTC, then
+// compiles the portable ones again with the host's C++ compiler and runs them on host memory, with
+// blocks and threads emulated.
+std::shared_ptr<Backend> make_emulated_backend(const BackendOptions& options);
+
+}  // namespace kilnrt::cuda

@@ -1,0 +1,109 @@
+// What a network is lowered to: buffers, and the steps that read and write them.
+#pragma once
+
+#include <string>
+#include <variant>
+
+#include "kilnrt/kernel/kernel.h"
+#include "kilnrt/network/network.h"
+
+namespace kilnrt::kernel {
+
+struct Buffer {
+  enum class Role : uint8_t {
+    input,      // the caller's input number `port`
+    output,     // the caller's output number `port`
+    constant,   // `bytes`
+    folded,     // computed from constants, once
+    state,      // starts as `bytes`, and lasts from call to call
+    seed,       // one i64, random on every call
+    fault,      // one i32 that the host can read: 0, or 1 + the number of a fault message
+    temporary,  // lives within one segment, in the arena
+    carried,    // lives from one stage of the plan to a later one
+  };
+
+  Role role;
+  Type type;  // only inputs and outputs are sure to be row-major
+  int port = none;
+  Bytes bytes = {};
+  std::string name = {};
+};
+
+// A strided window on a buffer, in elements. A stride is 0 on an axis that is broadcast.
+struct View {
+  BufferId buffer = none;
+  DType dtype = DType::f32;
+  Expr offset;
+  Shape sizes, strides;
+};
+
+// The operands are as the layers of the same names describe them. What is promised about strides
+// leaves out axes of size 1, whose strides mean nothing.
+
+// One of the last two axes of `a`, and of `b`, has stride 1, and the other is not broadcast. So have
+// the bias and the last axis of `out`. K is at least 1 unless it is symbolic.
+struct Matmul {
+  View a, b;
+  std::optional<View> bias;
+  View out;
+};
+
+// `x` and `weight` are dense with axis 1 innermost (channels-last). So is `out`, except that its
+// pixels may lie further apart, as part of a concatenation.
+struct Convolution {
+  op::Convolution attributes;
+  View x, weight;
+  std::optional<View> bias;
+  View out;
+};
+
+// The last axes of `q`, `k`, `v` and `out` have stride 1.
+struct Attention {
+  op::Attention attributes;
+  View q, k, v;
+  std::optional<View> mask;
+  View out;
+};
+
+// Along the last axis of dense [rows, length] views, in i32, i64, f32 or f64.
+struct Scan {
+  Fn fn;
+  View x, out;
+};
+
+// As Scan; `out` is i64 [rows, count].
+struct Sort {
+  bool descending;
+  View x, out;
+};
+
+struct Step {
+  std::variant<Kernel, Matmul, Convolution, Attention, Scan, Sort> work;
+  // Elementwise work after a Matmul or Convolution, and then the only reader of its `out`. Run as an
+  // ordinary kernel it is right; a back end does better to apply it before the product is stored.
+  // It has one axis for each of the product's, in memory order ([B..., M, N] or [N, S..., O]), no
+  // row and no loop. Every load of `out` is of the point's own element, with no mask.
+  std::optional<Kernel> epilogue = {};
+  std::string name = {};  // of the model's nodes: text for people, never for generated code
+};
+
+// Each buffer once. A step that changes part of a buffer only writes it.
+std::vector<BufferId> reads_of(const Step& step);
+std::vector<BufferId> writes_of(const Step& step);
+// The size symbols that the step uses.
+std::vector<Expr> size_symbols_of(const Step& step);
+// The step for known sizes: its views and extents are constants.
+Step specialize(const Step& step, const SymbolValues& sizes);
+
+std::ostream& operator<<(std::ostream& out, const Step& step);
+
+// What a back end asks of lowering.
+struct Target {
+  // Whether a Matmul, Convolution or Attention layer becomes a step of that kind. One that does not
+  // is spelled out, with kernels and smaller layers.
+  std::function<bool(const Layer&)> keeps_whole;
+  // Whether a constant right operand of a Matmul is to be stored with K innermost.
+  bool weights_along_k = false;
+};
+
+}  // namespace kilnrt::kernel

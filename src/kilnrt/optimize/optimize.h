@@ -1,0 +1,11 @@
+#pragma once
+
+#include "kilnrt/network/network.h"
+
+namespace kilnrt {
+
+// A network that gives the same results with less work, on any back end. Rewrites on weights are
+// spelled as layers over the original constants, so the constants keep their names and values.
+std::unique_ptr<Network> optimize(const Network& network);
+
+}  // namespace kilnrt

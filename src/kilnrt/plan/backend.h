@@ -1,0 +1,68 @@
+// What a back end provides. The runtime owns memory and control flow; a back end runs segments.
+#pragma once
+
+#include <span>
+
+#include "kilnrt/plan/plan.h"
+
+namespace kilnrt {
+
+using Memory = std::shared_ptr<void>;      // on the back end's device
+using Stream = void*;                      // a CUstream; the CPU ignores it
+using Addresses = std::span<void* const>;  // by BufferId
+
+// A segment made ready for one set of sizes. One thread uses it at a time, on one stream.
+class Launcher {
+ public:
+  virtual ~Launcher() = default;
+  // Only input, output, seed and carried buffers may have moved since Routine::bind. They are aligned
+  // to Backend::alignment().
+  virtual void run(Addresses addresses, Stream stream) = 0;
+};
+
+// A compiled segment, for any sizes. Threads share it.
+class Routine {
+ public:
+  virtual ~Routine() = default;
+  // May overwrite temporaries, to time candidates, but no other buffer. The routine knows where its
+  // constant and folded buffers are, and ignores their entries in `addresses`.
+  virtual std::unique_ptr<Launcher> bind(const SymbolValues& sizes, Addresses addresses,
+                                         Stream stream) const = 0;
+};
+
+struct BackendOptions {
+  // Whether float32 products may round their operands to TF32. The defaults are PyTorch's.
+  bool tf32_matmul = false;
+  bool tf32_convolution = true;
+  bool thorough_tuning = false;  // time many more candidates
+  int threads = 0;               // on the CPU; 0 means all that the process may use
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual kernel::Target target() const = 0;
+  // What the caller's buffers must be aligned to, in bytes. The runtime copies those that are not.
+  virtual size_t alignment() const = 0;
+
+  // Aligned for any use. Freeing it waits for any work that was queued before.
+  virtual Memory allocate(size_t size) = 0;
+  // Memory that steps and the host can both use at the same address.
+  virtual Memory allocate_shared(size_t size) = 0;
+  // Read-only; the CPU shares the bytes rather than copying them.
+  virtual Memory upload(const Bytes& bytes) = 0;
+  // Between any two places, host or device, in stream order. A host source may be reused at once; a
+  // host destination is filled after wait().
+  virtual void copy(void* to, const void* from, size_t size, Stream stream) = 0;
+  virtual void wait(Stream stream) = 0;
+
+  // Runs one of plan.folding, on the null stream. The first call may compile all of them.
+  virtual void fold(const Plan& plan, const kernel::Step& step, Addresses addresses) = 0;
+  // `constants` holds the constant and folded buffers, by BufferId. The routine keeps those that it
+  // still needs, so that a weight which it has repacked is freed. The plan outlives the routine.
+  virtual std::unique_ptr<Routine> compile(const Plan& plan, const stage::Segment& segment,
+                                           std::span<const Memory> constants) = 0;
+};
+
+}  // namespace kilnrt
