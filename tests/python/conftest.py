@@ -1,0 +1,80 @@
+"""Chooses the devices and the tests to run. docs/install.md describes the options."""
+
+import os
+import random
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("harness")
+
+DEVICES = ("cpu", "cuda", "cuda-emulated")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", action="append", choices=DEVICES, help="run only on this device; repeatable")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--sample", type=int, metavar="N", help="run a seeded sample of N tests")
+
+
+def pytest_configure():
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    if workers > 1:
+        threads = max(1, len(os.sched_getaffinity(0)) // workers)
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+        torch.set_num_threads(threads)
+    # Float32 must be float32 for the comparisons with eager to be tight.
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def pytest_collectstart():
+    # Tables draw their tensors on import: give a file the same ones whatever was collected before it.
+    torch.manual_seed(0)
+
+
+def pytest_generate_tests(metafunc):
+    if "device" not in metafunc.fixturenames:
+        return
+    devices = ["cpu", "cuda"]
+    if metafunc.definition.get_closest_marker("emulated") or metafunc.config.getoption("device"):
+        devices.append("cuda-emulated")
+    if metafunc.definition.get_closest_marker("gpu"):
+        devices = ["cuda"]
+    metafunc.parametrize("device", devices, indirect=True)
+
+
+def device_of(item):
+    """A test that takes no device counts as one of the CPU's, unless it is marked gpu."""
+    if "device" in getattr(item, "fixturenames", ()):
+        return item.callspec.params["device"]
+    return "cuda" if item.get_closest_marker("gpu") else "cpu"
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    devices = config.getoption("device") or DEVICES
+    kept = [item for item in items if device_of(item) in devices]
+    if not config.getoption("slow"):
+        kept = [item for item in kept if not item.get_closest_marker("slow")]
+    if (count := config.getoption("sample")) is not None and count < len(kept):
+        kept = [kept[index] for index in sorted(random.Random(0).sample(range(len(kept)), count))]
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
+
+
+def pytest_runtest_setup(item):
+    if device_of(item) == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def device(request):
+    """The name that kilnrt takes. harness.torch_device gives the place for its tensors."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded_inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
