@@ -1,0 +1,108 @@
+// The ATen graph as PyTorch wrote it, with its weights.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kilnrt/base/bytes.h"
+#include "kilnrt/base/shape.h"
+
+namespace kilnrt {
+namespace aten {
+
+struct Graph;
+
+// An argument or a result of a node.
+struct Argument {
+  enum class Kind : uint8_t {
+    none,
+    name,  // a tensor or a symbolic number, defined earlier in the graph
+    boolean,
+    integer,
+    real,
+    string,  // also devices, layouts and memory formats, by PyTorch's names
+    dtype,
+    list,
+    graph,
+    unsupported  // `text` says what it is, such as "a complex number"
+  };
+
+  Kind kind = Kind::none;
+  std::string text;
+  Scalar number;
+  DType dtype = DType::f32;
+  std::vector<Argument> items;
+  std::shared_ptr<const Graph> graph;
+};
+
+struct Node {
+  std::string name;
+  std::string target;  // such as "aten.conv2d.default", "_operator.mul" or "higher_order.cond"
+  std::string source;  // the model's file and line, if known
+  // By their names in the operator's schema. Those left at their defaults may be missing.
+  std::vector<std::pair<std::string, Argument>> arguments;
+  std::vector<Argument> results;
+};
+
+// What tracing recorded of a named value.
+struct Meta {
+  enum class Kind : uint8_t { tensor, boolean, integer, real };
+  // Empty where PyTorch's expression is not one of integers alone.
+  using Size = std::optional<Expr>;
+
+  Kind kind = Kind::tensor;
+  DType dtype = DType::f32;
+  std::vector<Size> sizes, strides;
+  Size offset;
+  Size value;               // of an integer
+  std::string device;       // such as "cpu" or "cuda"
+  std::string unsupported;  // such as "dtype complex64", if no network can hold the tensor
+};
+
+struct Graph {
+  std::vector<Argument> inputs, outputs;
+  std::vector<Node> nodes;
+  std::map<std::string, Meta> values;
+};
+
+// A parameter, a buffer or a tensor constant, dense and row-major. Tied weights share their bytes.
+struct Weight {
+  Type type;
+  Bytes bytes;
+  bool overlaps = false;  // it shared part of its memory with a weight that is not tied to it
+};
+
+struct Input {
+  std::string name;    // in the graph
+  std::string weight;  // its key in Program::weights, or empty for an argument of the caller's
+};
+
+struct Output {
+  enum class Kind : uint8_t { result, weight_update, input_update };
+  Kind kind = Kind::result;
+  std::string target;  // the key of the weight or the name of the input that it replaces
+};
+
+}  // namespace aten
+
+struct Program {
+  aten::Graph graph;
+  std::vector<aten::Input> inputs;    // one for each of the graph's
+  std::vector<aten::Output> outputs;  // likewise
+  std::map<std::string, aten::Weight> weights;
+
+  // Conditions on the inputs' sizes that tracing assumed, with PyTorch's wording of each.
+  std::vector<std::pair<Expr, std::string>> assumptions;
+
+  // How the flat inputs and outputs nest: PyTorch's serialized pytree specs, which are JSON.
+  std::string in_spec, out_spec;
+  std::vector<std::string> argument_names;  // of the model's forward method
+  std::string torch_version;
+};
+
+std::ostream& operator<<(std::ostream& out, const Program& program);
+
+}  // namespace kilnrt
