@@ -18,6 +18,8 @@ class Launcher {
   // Only input, output, seed and carried buffers may have moved since Routine::bind. They are aligned
   // to Backend::alignment().
   virtual void run(Addresses addresses, Stream stream) = 0;
+  // Runs the segment as `run` does, but step by step, and gives the microseconds that each took.
+  virtual std::vector<double> profile(Addresses addresses, Stream stream) = 0;
 };
 
 // A compiled segment, for any sizes. Threads share it.
@@ -56,6 +58,10 @@ class Backend {
   // host destination is filled after wait().
   virtual void copy(void* to, const void* from, size_t size, Stream stream) = 0;
   virtual void wait(Stream stream) = 0;
+
+  // Compiled kernels and tuning picks, for an engine file. Those of another device are ignored.
+  virtual std::string export_cache() { return {}; }
+  virtual void import_cache(std::string_view /*blob*/) {}
 
   // Runs one of plan.folding, on the null stream. The first call may compile all of them.
   virtual void fold(const Plan& plan, const kernel::Step& step, Addresses addresses) = 0;
