@@ -38,8 +38,6 @@ def pytest_generate_tests(metafunc):
     devices = ["cpu", "cuda"]
     if metafunc.definition.get_closest_marker("emulated") or metafunc.config.getoption("device"):
         devices.append("cuda-emulated")
-    if metafunc.definition.get_closest_marker("gpu"):
-        devices = ["cuda"]
     metafunc.parametrize("device", devices, indirect=True)
 
 
@@ -54,6 +52,7 @@ def device_of(item):
 def pytest_collection_modifyitems(config, items):
     devices = config.getoption("device") or DEVICES
     kept = [item for item in items if device_of(item) in devices]
+    kept = [item for item in kept if device_of(item) == "cuda" or not item.get_closest_marker("gpu")]
     if not config.getoption("slow"):
         kept = [item for item in kept if not item.get_closest_marker("slow")]
     if (count := config.getoption("sample")) is not None and count < len(kept):

@@ -1,0 +1,105 @@
+"""Times kilnrt beside eager PyTorch and its peers in one run, and checks its answers.
+
+The peer "compile" is torch.compile with frozen weights and channels-last tensors. On a GPU it is replayed
+as one CUDA graph, so it pays for no Python, while kilnrt gets the model and its inputs untouched and is
+timed through an ordinary call. Each case has a process of its own and, unless --warm, empty caches.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+import sys
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench import floor, report, zoo
+from bench.measure import Row, measure
+
+AT_BATCH_32 = "resnet50", "mobilenet_v3", "convnext_tiny", "vit_b16", "bert_base", "core_ops"
+DEFAULT_CASES = {
+    "cpu": [f"{name}:1" for name in zoo.MODELS],
+    "cuda": [f"{name}:1" for name in zoo.MODELS if name != "core_ops"] + [f"{n}:32" for n in AT_BATCH_32],
+}
+
+
+def parse_case(text: str) -> str:
+    name, _, batch = text.partition(":")
+    if name not in zoo.MODELS or not re.fullmatch(r"([1-9]\d*)?", batch):
+        raise argparse.ArgumentTypeError(f"{text!r} is not MODEL:BATCH with one of {', '.join(zoo.MODELS)}")
+    return f"{name}:{batch or 1}"
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
+    parser.add_argument("cases", nargs="*", type=parse_case, metavar="MODEL:BATCH")
+    parser.add_argument("--device", choices=DEFAULT_CASES, help="default: cuda where there is one")
+    parser.add_argument(
+        "--dtype", choices=["float32", "float16", "bfloat16"], help="default: float16 on cuda"
+    )
+    parser.add_argument("--peers", nargs="*", choices=["compile", "onnxruntime"], default=["compile"])
+    parser.add_argument("--dynamic-batch", action="store_true", help="build the engine for any batch size")
+    parser.add_argument("--warm", action="store_true", help="use the compilers' usual disk caches")
+    parser.add_argument("--json", type=Path, help="write the results to this file")
+    options = parser.parse_args()
+    options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    options.dtype = options.dtype or ("float16" if options.device == "cuda" else "float32")
+    options.cases = options.cases or DEFAULT_CASES[options.device]
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU")
+    if options.device == "cuda" and "onnxruntime" in options.peers:
+        parser.error("ONNX Runtime is timed on the CPU only")
+    return options
+
+
+def describe_machine(options: argparse.Namespace) -> dict[str, Any]:
+    if options.device == "cuda":
+        name = torch.cuda.get_device_name()
+    else:
+        processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        name = f"{processor[0] if processor else os.uname().machine}, {torch.get_num_threads()} threads"
+    rates = floor.peak_rates(options.device, getattr(torch, options.dtype))
+    return {"name": name, "torch": torch.__version__, "dtype": options.dtype, **rates}
+
+
+def measure_all(options: argparse.Namespace) -> list[Row]:
+    """The rows of the cases that ran. On a GPU the peers compile side by side, which saves minutes."""
+    width = len(options.cases) if options.device == "cuda" else 1
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Manager() as manager:
+        ready, turn = manager.Barrier(width), manager.Lock()
+
+        def in_own_process(case: str) -> Row | None:
+            with ProcessPoolExecutor(1, spawn) as process:
+                try:
+                    row = process.submit(measure, case, options, ready, turn).result()
+                except Exception as error:
+                    print(f"{case} failed: {type(error).__name__}: {error}", file=sys.stderr)
+                    return None
+            print(f"{case}: {row['us']['kilnrt']:.0f} us", file=sys.stderr)
+            return row
+
+        with ThreadPoolExecutor(width) as threads:
+            return [row for row in threads.map(in_own_process, options.cases) if row]
+
+
+def main() -> int:
+    options = parse_options()
+    machine = describe_machine(options)
+    rows = measure_all(options)
+    for row in rows:
+        row["floor_us"] = floor.floor_us(row, machine)
+    results = {"machine": machine, "cases": rows}
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1) + "\n")
+    if rows:
+        print(report.markdown(results))
+    return 0 if sum(row["correct"] for row in rows) == len(options.cases) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

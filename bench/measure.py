@@ -1,0 +1,93 @@
+"""Measures one case: builds each contender, checks kilnrt's answer, and races them."""
+
+import argparse
+import copy
+import os
+import tempfile
+from contextlib import AbstractContextManager
+from threading import Barrier
+from typing import Any
+
+import kilnrt
+import torch
+
+from bench import accuracy, floor, timing, zoo
+
+Row = dict[str, Any]
+
+
+def torch_compiled(model: torch.nn.Module, inputs: zoo.Inputs) -> tuple[timing.Call, float]:
+    """PyTorch at its best, and the seconds that it took to compile. Its weights are frozen by measure()."""
+    has_convolutions = any(isinstance(module, torch.nn.Conv2d) for module in model.modules())
+    layout = torch.channels_last if has_convolutions else torch.contiguous_format
+    compiled = torch.compile(copy.deepcopy(model).to(memory_format=layout), dynamic=False)
+    laid_out = [x.contiguous(memory_format=layout) if x.ndim == 4 else x for x in inputs]
+
+    def call() -> object:
+        return compiled(*laid_out)
+
+    return call, timing.seconds(call)[1]
+
+
+def in_onnxruntime(program: torch.export.ExportedProgram, inputs: zoo.Inputs, scratch: str) -> timing.Call:
+    import onnxruntime
+
+    path = os.path.join(scratch, "model.onnx")
+    torch.onnx.export(program, (), path, verbose=False)
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+    feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), inputs, strict=True)}
+    return lambda: session.run(None, feed)
+
+
+def export(model: torch.nn.Module, inputs: zoo.Inputs, dynamic_batch: bool) -> torch.export.ExportedProgram:
+    if not dynamic_batch:
+        return torch.export.export(model, inputs)
+    # Export takes a size of 1 to be fixed, so the example is doubled.
+    doubled = tuple(torch.cat([x, x]) for x in inputs)
+    batch = {0: torch.export.Dim("batch", min=1, max=max(64, len(doubled[0])))}
+    return torch.export.export(model, doubled, dynamic_shapes=[batch] * len(inputs))
+
+
+def measure(case: str, options: argparse.Namespace, ready: Barrier, turn: AbstractContextManager[Any]) -> Row:
+    """Compiles the peer beside the other cases, waits until all are `ready`, and does the rest in `turn`."""
+    name, _, batch = case.partition(":")
+    dtype = getattr(torch, options.dtype)
+    row: Row = {"model": name, "batch": int(batch)}
+    calls: dict[str, timing.Call] = {}
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.allow_tf32 = False
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(TORCHINDUCTOR_FREEZING="1", TORCHINDUCTOR_COMPILE_THREADS="2")
+        if not options.warm:
+            os.environ.update(TORCHINDUCTOR_CACHE_DIR=scratch, KILNRT_CACHE_DIR=scratch)
+        try:
+            exact, inputs = zoo.load(name, int(batch), options.device)
+            model, inputs = copy.deepcopy(exact).to(dtype), zoo.in_precision(inputs, dtype)
+            if "compile" in options.peers:
+                calls["compile"], row["compile_s"] = torch_compiled(model, inputs)
+        finally:
+            ready.wait()
+
+        with turn:
+            if "compile" in calls and options.device == "cuda":
+                calls["compile"] = timing.as_cuda_graph(calls["compile"])
+            program, row["export_s"] = timing.seconds(lambda: export(model, inputs, options.dynamic_batch))
+
+            def build_and_call() -> torch.nn.Module:
+                engine = kilnrt.compile(program, require_full_compilation=True)
+                engine(*inputs).sum().item()  # some tuning waits for the first call
+                return engine
+
+            engine, row["build_s"] = timing.seconds(build_and_call)
+            judge = accuracy.Judge(exact, inputs)
+            row["error"], row["eager_error"] = judge.error(engine), judge.error(model)
+            row["correct"] = row["error"] <= accuracy.allowed_error(row["eager_error"], dtype)
+            row |= floor.work_of(model, inputs)
+
+            calls |= {"eager": lambda: model(*inputs), "kilnrt": lambda: engine(*inputs)}
+            if "onnxruntime" in options.peers:
+                calls["onnxruntime"] = in_onnxruntime(program, inputs, scratch)
+            row["us"] = timing.race(calls, options.device)
+    return row

@@ -1,0 +1,45 @@
+"""The benchmark's arithmetic and reports. Nothing here judges a time."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from torch import nn
+
+from bench import floor, report
+from harness import ROOT, run_python
+
+
+def test_the_floor_counts_used_rows_of_a_table_and_all_of_a_matrix():
+    model = nn.Sequential(nn.Embedding(1000, 8), nn.Linear(8, 4, bias=False))
+    work = floor.work_of(model, (torch.tensor([1, 5, 9]),))
+    tokens, rows, matrix, output = 3 * 8, 3 * 8 * 4, 8 * 4 * 4, 3 * 4 * 4
+    assert work == {"bytes": tokens + rows + matrix + output, "flops": 2 * 3 * 8 * 4}
+    assert floor.floor_us(work, {"bytes_per_us": 1, "flops_per_us": 1}) == work["bytes"]
+    assert floor.floor_us(work, {"bytes_per_us": 1e6, "flops_per_us": 1}) == work["flops"]
+
+
+def test_reports():
+    def row(model, kilnrt_us, correct):
+        times = {"us": {"eager": 900, "compile": 400, "kilnrt": kilnrt_us}, "floor_us": 50}
+        builds = {"export_s": 1, "build_s": 2, "compile_s": 30}
+        work = {"model": model, "batch": 1, "bytes": 1e6, "flops": 1e9}
+        return work | times | builds | {"error": 1e-6, "correct": correct}
+
+    machine = {"name": "<a> & b", "torch": "2", "dtype": "float32", "bytes_per_us": 1e3, "flops_per_us": 1e6}
+    results = {"machine": machine, "cases": [row("a", 100, True), row("b", 400, False)]}
+    text = report.markdown(results)
+    assert "Batch 1: 2.00x the speed of torch.compile, worst 1.00x" in text
+    assert "10.0x as quick" in text
+    assert text.count("WRONG") == 1
+    words = list(ElementTree.fromstring(report.chart(results)).itertext())
+    assert {"4.00x", "1.00x", "<a> & b, torch 2, float32"} <= set(words)
+
+
+@pytest.mark.slow
+def test_command(tmp_path):
+    path = tmp_path / "results.json"
+    printed = run_python("-m", "bench", "core_ops:1", "--json", path, "--peers", cwd=ROOT)
+    assert [row["correct"] for row in json.loads(path.read_text())["cases"]] == [True]
+    assert run_python("-m", "bench.report", path, cwd=ROOT) == printed
