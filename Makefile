@@ -1,0 +1,85 @@
+# Each target does all its own set-up on Debian or Ubuntu. docs/install.md describes them.
+
+APT_PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv nlohmann-json3-dev libzip-dev libcli11-dev libxxhash-dev libsleef-dev libgtest-dev
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+TEST_JOBS ?= $(shell n=$(JOBS); echo $$((n < 12 ? n : 12)))
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+BIN := $(CURDIR)/.venv/bin
+PYTEST := $(BIN)/python -m pytest -q -n $(TEST_JOBS) --dist worksteal
+CXX_FILES = $(shell find src tests examples -name '*.cpp' -o -name '*.h' -o -name '*.c' -o -name '*.cuh')
+
+export PYTHONPATH := $(CURDIR)/python
+
+.PHONY: demo test test-emulated test-wheel bench build wheel lint tidy format setup clean
+.NOTPARALLEL:
+
+demo: build
+	$(BIN)/python examples/resnet50.py
+
+test: build
+	cmake --build build -j $(JOBS) --target kilnrt_tests
+	build/kilnrt_tests --gtest_brief=1
+	$(PYTEST) $(ARGS)
+
+test-emulated: build
+	$(PYTEST) --device cuda-emulated --sample 60 $(ARGS)
+
+test-wheel: wheel
+	$(PYTEST) -n 0 tests/wheel
+
+bench: build
+	$(BIN)/python -m bench $(ARGS)
+
+build: build/build.ninja
+	cmake --build build -j $(JOBS) --target kilnrt kilnrt_cli
+	mkdir -p python/kilnrt/lib
+	ln -sfn ../../../build/libkilnrt.so python/kilnrt/lib/libkilnrt.so
+
+# Same flags, and a folder beside build/, so that ccache already has every object.
+wheel: setup
+	rm -rf dist
+	$(BIN)/python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist . \
+	    -Cbuild-dir=build-wheel -Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache
+
+lint: setup
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(MAKE) tidy
+
+tidy: build
+	find src tests/cpp -name '*.cpp' | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p build
+
+format: setup
+	$(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+clean:
+	rm -rf build build-wheel dist python/kilnrt/lib
+
+setup: build/python.stamp
+
+build/build.ninja: | build/python.stamp
+	cmake -S . -B build -G Ninja -DKILNRT_TESTS=ON -DPython_EXECUTABLE=$(BIN)/python \
+	    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache
+
+build/python.stamp: requirements-dev.txt .venv/bin/pip
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt
+	touch $@
+
+.venv/bin/pip: | build/apt.stamp
+	$(PYTHON) -m venv .venv
+
+# A machine without dpkg is left to have the same libraries by other means.
+build/apt.stamp: Makefile
+	if command -v dpkg >/dev/null && ! dpkg -s $(APT_PACKAGES) >/dev/null 2>&1; then \
+	    $(SUDO) apt-get -o Acquire::Retries=3 update; \
+	    $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -o Acquire::Retries=3 install -y \
+	        --no-install-recommends $(APT_PACKAGES); \
+	fi
+	mkdir -p build
+	touch $@
