@@ -1,0 +1,65 @@
+#include "kilnrt/network/rewrite.h"
+
+namespace kilnrt {
+namespace {
+
+bool has_effect(const Layer& layer) {
+  return std::holds_alternative<op::Bind>(layer.op) || std::holds_alternative<op::Check>(layer.op) ||
+         std::holds_alternative<op::Input>(layer.op);
+}
+
+Op with_nested_rewritten(Op op, const Rule& rule) {
+  if (auto* branch = std::get_if<op::If>(&op)) {
+    *branch = {rewrite(*branch->then_branch, rule), rewrite(*branch->else_branch, rule)};
+  } else if (auto* loop = std::get_if<op::While>(&op)) {
+    *loop = {rewrite(*loop->condition, rule), rewrite(*loop->body, rule)};
+  }
+  return op;
+}
+
+}  // namespace
+
+std::vector<bool> live_layers(const Network& network) {
+  std::vector<bool> live(network.layers().size());
+  for (const Value output : network.outputs) live[output->id] = true;
+  for (const Update& update : network.updates) live[update.target->id] = live[update.value->id] = true;
+  for (auto layer = network.layers().rbegin(); layer != network.layers().rend(); ++layer) {
+    if (has_effect(*layer)) live[layer->id] = true;
+    if (!live[layer->id]) continue;
+    for (const Value input : layer->inputs) live[input->id] = true;
+  }
+  return live;
+}
+
+std::vector<Values> users_of(const Network& network) {
+  const std::vector<bool> live = live_layers(network);
+  std::vector<Values> users(live.size());
+  for (const Layer& layer : network.layers()) {
+    if (!live[layer.id]) continue;
+    for (const Value input : layer.inputs) users[input->id].emplace_back(&layer);
+  }
+  return users;
+}
+
+std::unique_ptr<Network> rewrite(const Network& network, const Rule& rule) {
+  auto result = std::make_unique<Network>();
+  for (const Guard& guard : network.guards()) result->guard(guard.condition, guard.message);
+  const std::vector<bool> live = live_layers(network);
+  Values replacements(live.size());
+  for (const Layer& layer : network.layers()) {
+    if (!live[layer.id]) continue;
+    Values inputs;
+    for (const Value input : layer.inputs) inputs.push_back(replacements[input->id]);
+    result->origin = layer.origin;
+    const Value replacement = has_effect(layer) ? Value() : rule(*result, layer, inputs);
+    replacements[layer.id] =
+        replacement ? replacement : result->add(with_nested_rewritten(layer.op, rule), inputs, layer.type);
+  }
+  for (const Value output : network.outputs) result->outputs.push_back(replacements[output->id]);
+  for (const Update& update : network.updates) {
+    result->updates.push_back({replacements[update.target->id], replacements[update.value->id]});
+  }
+  return result;
+}
+
+}  // namespace kilnrt
