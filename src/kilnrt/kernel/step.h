@@ -90,6 +90,13 @@ struct Step {
 // Each buffer once. A step that changes part of a buffer only writes it.
 std::vector<BufferId> reads_of(const Step& step);
 std::vector<BufferId> writes_of(const Step& step);
+// Whether it may overwrite what an earlier step wrote, as a scatter does. Such stores have a mask;
+// all other writes to one buffer touch different elements, and may run in any order.
+bool overwrites(const Step& step);
+// Calls `visit` on every mention of a buffer, which it may change.
+void visit_buffers(Step& step, const std::function<void(BufferId&)>& visit);
+// The `out` of any step but a kernel.
+const View* result_of(const Step& step);
 // The size symbols that the step uses.
 std::vector<Expr> size_symbols_of(const Step& step);
 // The step for known sizes: its views and extents are constants.
@@ -104,6 +111,10 @@ struct Target {
   std::function<bool(const Layer&)> keeps_whole;
   // Whether a constant right operand of a Matmul is to be stored with K innermost.
   bool weights_along_k = false;
+  // Convolutions over few or odd channels are rearranged to read a multiple of this many bytes a pixel.
+  int pixel_bytes = 1;
+  // Long reductions into fewer results than this are done in two rounds, to keep the device busy.
+  int64_t least_parallel_rows = 1;
 };
 
 }  // namespace kilnrt::kernel

@@ -1,11 +1,22 @@
 #include "kilnrt/network/rewrite.h"
 
+#include <algorithm>
+
 namespace kilnrt {
 namespace {
 
 bool has_effect(const Layer& layer) {
   return std::holds_alternative<op::Bind>(layer.op) || std::holds_alternative<op::Check>(layer.op) ||
          std::holds_alternative<op::Input>(layer.op);
+}
+
+bool has_symbolic_attribute(Value x) {
+  if (const auto* slice = x.as<op::Slice>()) return !is_static(slice->starts) || !is_static(slice->steps);
+  if (const auto* pad = x.as<op::Pad>()) return !is_static(pad->before);
+  const auto* pool = x.as<op::Pool>();
+  return pool && std::ranges::any_of(pool->windows, [](const op::Window& w) {
+           return !is_static({w.size, w.stride, w.before, w.dilation});
+         });
 }
 
 Op with_nested_rewritten(Op op, const Rule& rule) {
@@ -39,6 +50,19 @@ std::vector<Values> users_of(const Network& network) {
     for (const Value input : layer.inputs) users[input->id].emplace_back(&layer);
   }
   return users;
+}
+
+std::vector<bool> constant_layers(const Network& network) {
+  std::vector<bool> constant(network.layers().size());
+  for (const Layer& layer : network.layers()) {
+    const Value x(&layer);
+    const bool fixed_source = x.as<op::Constant>() || x.as<op::Literal>() || x.as<op::Iota>();
+    const bool needs_host = x.as<op::If>() || x.as<op::While>();
+    constant[layer.id] = (fixed_source || !layer.inputs.empty()) && !needs_host && is_static(x.shape()) &&
+                         !has_symbolic_attribute(x) &&
+                         std::ranges::all_of(layer.inputs, [&](Value input) { return constant[input->id]; });
+  }
+  return constant;
 }
 
 std::unique_ptr<Network> rewrite(const Network& network, const Rule& rule) {

@@ -10,6 +10,9 @@ std::vector<bool> live_layers(const Network& network);
 // For each layer, the live layers that take it as an input, once for each use.
 std::vector<Values> users_of(const Network& network);
 
+// For each layer, whether it depends on weights and literals alone, and on no size symbol.
+std::vector<bool> constant_layers(const Network& network);
+
 // Given an old layer and its inputs in the new network, gives a replacement of the same type, or no
 // value to keep the layer as it is.
 using Rule = std::function<Value(Network& into, const Layer& layer, const Values& inputs)>;

@@ -1,0 +1,164 @@
+#include "kilnrt/kernel/expand.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "kilnrt/network/builder.h"
+#include "kilnrt/network/rewrite.h"
+
+namespace kilnrt::kernel {
+namespace {
+
+constexpr double infinity = std::numeric_limits<double>::infinity();
+
+Value arithmetic(Value x) { return cast(x, arithmetic_type(x.dtype())); }
+Value optional_input(const Values& inputs, size_t i) { return i < inputs.size() ? inputs[i] : Value(); }
+
+Value expand_softmax(const op::Softmax& a, Value x) {
+  const Value shifted = widen(x) - reduce(Fn::max, widen(x), {a.axis});
+  const Value weights = map(Fn::exp, shifted);
+  const Value total = reduce(Fn::add, weights, {a.axis});
+  return cast(a.log ? shifted - map(Fn::log, total) : weights * (1 / total), x.dtype());
+}
+
+Value expand_normalization(const op::Normalization& a, Value x) {
+  const Value centered = a.centered ? widen(x) - mean(widen(x), a.axes) : widen(x);
+  return cast(centered * map(Fn::rsqrt, mean(centered * centered, a.axes) + a.epsilon), x.dtype());
+}
+
+Value expand_attention(const op::Attention& a, const Values& inputs) {
+  const Value q = widen(inputs[0]);
+  const Value k = widen(inputs[1]);
+  const Value mask = optional_input(inputs, 3);
+  // The query heads that share a key head become more rows of one product.
+  const auto grouped = [&](Value x) {
+    return reshape(x, {x.size(0), k.size(1), floordiv(x.size(1), k.size(1)) * x.size(2), x.size(3)});
+  };
+  const auto ungrouped = [&](Value x) { return reshape(x, {q.size(0), q.size(1), q.size(2), x.size(3)}); };
+  Value scores = ungrouped(matmul(grouped(q), transpose(k, 2, 3))) * a.scale;
+  if (mask) {
+    scores =
+        mask.dtype() == DType::boolean ? select(mask, scores, -infinity) : scores + cast(mask, q.dtype());
+  }
+  if (a.causal) {
+    const auto along = [&](int axis) { return positions(q.network(), scores.shape(), axis); };
+    scores = select(le(along(3), along(2)), scores, -infinity);
+  }
+  const Value top = reduce(Fn::max, scores, {3});
+  const Value blind = eq(top, -infinity);
+  const Value weights = map(Fn::exp, scores - select(blind, 0, top));
+  const Value shares = weights * select(blind, 0, 1 / reduce(Fn::add, weights, {3}));
+  return cast(ungrouped(matmul(grouped(shares), widen(inputs[2]))), inputs[0].dtype());
+}
+
+Value expand_matmul(const Values& inputs) {
+  const Value products = unsqueeze(arithmetic(inputs[0]), -1) * unsqueeze(arithmetic(inputs[1]), -3);
+  const Value sums = squeeze(reduce(Fn::add, products, {-2}), -2);
+  return cast(inputs.size() == 3 ? sums + arithmetic(inputs[2]) : sums, inputs[0].dtype());
+}
+
+// Applies `along_rows` to x seen as a matrix whose rows run along `axis`.
+Value on_rows(Value x, int axis, const std::function<Value(Value)>& along_rows) {
+  x = move_axis(cast(x, x.dtype() == DType::boolean ? DType::i32 : arithmetic_type(x.dtype())), axis, -1);
+  Shape shape(x.shape().begin(), x.shape().end() - 1);
+  const Value rows = along_rows(reshape(x, {count_of(shape), x.size(-1)}));
+  shape.push_back(rows.size(1));
+  return move_axis(reshape(rows, shape), -1, axis);
+}
+
+Value pad_axis_to(Value x, int axis, int64_t multiple, Scalar fill) {
+  Shape after(x.rank(), 0);
+  after[axis] = mod(-x.size(axis), multiple);
+  return pad(x, Shape(x.rank(), 0), after, fill);
+}
+
+// A stem's three channels are too few to load efficiently, so the window's last axis joins them.
+Value widen_pixels(op::Convolution a, const Values& inputs, const Shape& result, int64_t multiple) {
+  Value x = inputs[0];
+  Value weight = inputs[1];
+  if (x.size(1).value() < multiple) {
+    const op::Window w = std::exchange(a.windows.back(), {});
+    Shape before(x.rank(), 0);
+    Shape after(x.rank(), 0);
+    before.back() = w.before;
+    after.back() = (result.back() - 1) * w.stride + (w.size - 1) * w.dilation + 1 - w.before - x.size(-1);
+    const auto steps = [&](int axis, const Expr& step) {
+      return positions(x.network(), {result.back(), w.size}, axis) * step.value();
+    };
+    const auto join_channels = [](Value windows) {
+      Shape shape = windows.shape();
+      shape[1] = shape[1] * shape.back();
+      shape.pop_back();
+      return reshape(move_axis(windows, -1, 1), shape);
+    };
+    x = join_channels(take(pad(x, before, after, 0), -1, steps(0, w.stride) + steps(1, w.dilation)));
+    weight = join_channels(unsqueeze(weight, -2));
+  }
+  return convolve(a, pad_axis_to(x, 1, multiple, 0), pad_axis_to(weight, 1, multiple, 0),
+                  optional_input(inputs, 2), Shape(result.begin() + 2, result.end()));
+}
+
+// Reduces pieces of the longest axis first, if whole rows would leave most of the device idle.
+Value split_reduction(const op::Reduce& a, Value x, const Shape& result, int64_t least_rows) {
+  constexpr int64_t least_piece = 8192;
+  if (!is_static(x.shape()) || count_of(result) == 0) return {};
+  const int64_t rows = count_of(result).value();
+  const int axis = *std::ranges::max_element(a.axes, {}, [&](int i) { return x.size(i).value(); });
+  const int64_t pieces = std::min(
+      {4 * least_rows / rows, count_of(x.shape()).value() / rows / least_piece, x.size(axis).value()});
+  if (rows >= least_rows || pieces < 4) return {};
+  const Value padded =
+      pad_axis_to(arithmetic(x), axis, pieces, identity_of(a.fn, arithmetic_type(x.dtype())));
+  Shape shape = padded.shape();
+  shape[axis] = floordiv(shape[axis], pieces);
+  shape.insert(shape.begin() + axis, pieces);
+  Axes within = a.axes;
+  for (int& i : within) i += i >= axis ? 1 : 0;
+  return cast(reshape(reduce(a.fn, reduce(a.fn, reshape(padded, shape), within), {axis}), result), x.dtype());
+}
+
+}  // namespace
+
+bool stays_whole(const Layer& layer, const Target& target) {
+  const Value value(&layer);
+  const bool is_product = value.as<op::Matmul>() || value.as<op::Convolution>() || value.as<op::Attention>();
+  const auto is_empty = [](Value x) { return count_of(x.shape()) == 0; };
+  return is_product && std::ranges::none_of(layer.inputs, is_empty) && target.keeps_whole(layer);
+}
+
+std::unique_ptr<Network> expand(const Network& network, const Target& target) {
+  // Attention goes first, because it leaves products for the second pass to judge.
+  const auto first = rewrite(network, [&](Network& /*into*/, const Layer& layer, const Values& inputs) {
+    const Value old(&layer);
+    if (const auto* a = old.as<op::Attention>(); a && !stays_whole(layer, target))
+      return expand_attention(*a, inputs);
+    if (const auto* a = old.as<op::Softmax>()) return expand_softmax(*a, inputs[0]);
+    if (const auto* a = old.as<op::Normalization>()) return expand_normalization(*a, inputs[0]);
+    return Value();
+  });
+  return rewrite(*first, [&](Network& /*into*/, const Layer& layer, const Values& inputs) {
+    const Value old(&layer);
+    if (old.as<op::Matmul>() && !stays_whole(layer, target)) return expand_matmul(inputs);
+    if (const auto* a = old.as<op::Reduce>()) {
+      return split_reduction(*a, inputs[0], old.shape(), target.least_parallel_rows);
+    }
+    if (const auto* a = old.as<op::Scan>()) {
+      return cast(on_rows(inputs[0], a->axis, [&](Value rows) { return scan(a->fn, rows, 1); }), old.dtype());
+    }
+    if (const auto* a = old.as<op::Sort>()) {
+      return on_rows(inputs[0], a->axis,
+                     [&](Value rows) { return sort_positions(rows, 1, a->descending, old.size(a->axis)); });
+    }
+    if (const auto* a = old.as<op::Convolution>(); a && a->groups == 1 && !a->transposed) {
+      const int64_t multiple = std::max(target.pixel_bytes / size_of(old.dtype()), 1);
+      const Expr& channels = inputs[0].size(1);
+      if (channels.is_constant() && channels.value() % multiple != 0 && stays_whole(layer, target)) {
+        return widen_pixels(*a, inputs, old.shape(), multiple);
+      }
+    }
+    return Value();
+  });
+}
+
+}  // namespace kilnrt::kernel

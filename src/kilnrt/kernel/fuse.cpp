@@ -1,0 +1,147 @@
+#include "kilnrt/kernel/fuse.h"
+
+#include <algorithm>
+
+#include "kilnrt/kernel/emitter.h"
+#include "kilnrt/kernel/layout.h"
+#include "kilnrt/kernel/merge.h"
+#include "kilnrt/kernel/placement.h"
+#include "kilnrt/kernel/timeline.h"
+
+namespace kilnrt::kernel {
+namespace {
+
+const Kernel* code_of(const Step& step) {
+  return step.epilogue ? &*step.epilogue : std::get_if<Kernel>(&step.work);
+}
+
+Step with_code(Step step, Kernel kernel) {
+  if (step.epilogue) {
+    step.epilogue = std::move(kernel);
+  } else {
+    step.work = std::move(kernel);
+  }
+  return step;
+}
+
+// If the epilogue only copies the product to evenly spaced rows, the product can be written there.
+void drop_copying_epilogue(Step& step) {
+  if (!step.epilogue || step.epilogue->nodes.size() != 1 || step.epilogue->stores.size() != 1) return;
+  const Kernel& copy = *step.epilogue;
+  auto* matmul = std::get_if<Matmul>(&step.work);
+  View& out = matmul ? matmul->out : std::get<Convolution>(step.work).out;
+  if (copy.nodes[0].kind != Node::Kind::load || copy.nodes[0].buffer != out.buffer) return;
+  const int rank = static_cast<int>(out.sizes.size());
+  const Axes order = matmul ? row_major(rank) : channels_last(rank);
+  View view{copy.stores[0].buffer, out.dtype, copy.stores[0].index, out.sizes, out.strides};
+  std::optional<Expr> next;  // the stride that the next axis out must have, once the rows' is known
+  for (int i = rank - 1; i >= 0; --i) {
+    const Expr& axis = copy.axes[i];
+    if (axis.extent() == 1) continue;
+    const auto stride = stride_of(view.offset, axis);
+    if (!stride || (i == rank - 1 && *stride != 1) || (next && stride != next)) return;
+    if (i < rank - 1) {
+      if (!provably_at_most(copy.axes.back().extent(), *stride)) return;
+      if (copy.axes.back().extent() == 1 && !next && *stride != 1) return;
+      next = *stride * axis.extent();
+    }
+    view.strides[order[i]] = *stride;
+    view.offset = view.offset - *stride * axis;
+  }
+  if (std::ranges::any_of(symbols_of(view.offset), &Expr::is_variable)) return;
+  out = view;
+  step.epilogue.reset();
+}
+
+class Fusion {
+ public:
+  explicit Fusion(Lowered& lowered) : buffers_(lowered.buffers), timeline_(lowered) {}
+
+  void run() {
+    for (int time = 0; time < timeline_.size(); ++time) {
+      for (int at = time; at != none;) at = merge_backwards(at);
+    }
+    for (int time = timeline_.size() - 1; time >= 0; --time) {
+      drop_unread(time);
+      if (!timeline_.at(time)) continue;
+      Step step = *timeline_.at(time);
+      drop_copying_epilogue(step);
+      timeline_.set(time, std::move(step));
+    }
+    timeline_.commit();
+  }
+
+ private:
+  // Earlier steps that made what this one reads, latest first; then those that read it just before.
+  std::vector<int> partners(int time) const {
+    std::set<int, std::greater<>> producers;
+    std::set<int, std::greater<>> siblings;
+    for (const BufferId buffer : reads_of(*timeline_.at(time))) {
+      const std::set<int>& writers = timeline_.writers(buffer);
+      if (writers.size() == 1 && *writers.begin() < time) producers.insert(*writers.begin());
+      const auto self = timeline_.readers(buffer).find(time);
+      if (self != timeline_.readers(buffer).begin()) siblings.insert(*std::prev(self));
+    }
+    std::vector<int> all(producers.begin(), producers.end());
+    std::ranges::copy_if(siblings, std::back_inserter(all),
+                         [&](int other) { return !producers.contains(other); });
+    return all;
+  }
+
+  // Merges the kernel at `time` with one earlier step, and says where the result is.
+  int merge_backwards(int time) {
+    const Step* second = timeline_.at(time);
+    if (!second || !std::holds_alternative<Kernel>(second->work) || overwrites(*second)) return none;
+    for (const int earlier : partners(time)) {
+      const Step* first = timeline_.at(earlier);
+      if (!first || !code_of(*first) || overwrites(*first) || !timeline_.same_block(earlier, time)) continue;
+      const bool moves_up = timeline_.is_independent(time, earlier, time);
+      if (!moves_up && !timeline_.is_independent(earlier, earlier, time)) continue;
+      const std::vector<BufferId> operands = reads_of(*first);
+      if (std::ranges::find_first_of(operands, writes_of(*second)) != operands.end()) continue;
+      auto merged = merge(*code_of(*first), *code_of(*second), first->epilogue.has_value());
+      if (!merged) continue;
+      Step step = with_code(*first, std::move(*merged));
+      if (!step.name.ends_with(second->name)) step.name += "+" + second->name;
+      const int at = moves_up ? earlier : time;
+      timeline_.set(moves_up ? time : earlier, std::nullopt);
+      timeline_.set(at, std::move(step));
+      drop_unread(at);
+      return at;
+    }
+    return none;
+  }
+
+  bool is_unread(BufferId buffer) const {
+    const Buffer::Role role = buffers_[buffer].role;
+    return (role == Buffer::Role::temporary || role == Buffer::Role::folded) &&
+           timeline_.readers(buffer).empty();
+  }
+
+  void drop_unread(int time) {
+    const Step* step = timeline_.at(time);
+    if (!step) return;
+    const Kernel* kernel = code_of(*step);
+    if (!kernel) {
+      if (is_unread(result_of(*step)->buffer)) timeline_.set(time, std::nullopt);
+      return;
+    }
+    const auto unread = [&](const Store& store) { return is_unread(store.buffer); };
+    if (std::ranges::none_of(kernel->stores, unread)) return;
+    Emitter code;
+    std::vector<Store> stores = code.copy(*kernel, {});
+    std::erase_if(stores, unread);
+    timeline_.set(time, stores.empty() ? std::nullopt
+                                       : std::optional(with_code(
+                                             *step, code.finish(kernel->axes, kernel->row, stores))));
+  }
+
+  const std::vector<Buffer>& buffers_;
+  Timeline timeline_;
+};
+
+}  // namespace
+
+void fuse(Lowered& lowered) { Fusion(lowered).run(); }
+
+}  // namespace kilnrt::kernel

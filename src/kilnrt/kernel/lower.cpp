@@ -1,0 +1,326 @@
+#include "kilnrt/kernel/lower.h"
+
+#include <algorithm>
+
+#include "kilnrt/base/error.h"
+#include "kilnrt/kernel/elements.h"
+#include "kilnrt/kernel/expand.h"
+#include "kilnrt/kernel/layout.h"
+#include "kilnrt/kernel/placement.h"
+#include "kilnrt/network/rewrite.h"
+
+namespace kilnrt::kernel {
+namespace {
+
+using Role = Buffer::Role;
+
+bool last_axis_is_dense(const View& view) { return view.sizes.back() == 1 || view.strides.back() == 1; }
+
+class Lowering {
+ public:
+  Lowering(const Network& network, const Target& target)
+      : network_(network),
+        target_(target),
+        placements_(place(network, target)),
+        stored_(placements_.size()) {}
+
+  Lowered run() && {
+    result_.blocks.emplace_back();
+    result_.faults = result_.add_buffer({Role::fault, {DType::i32, {}}});
+    const std::vector<bool> live = live_layers(network_);
+    for (const Layer& layer : network_.layers()) {
+      if (live[layer.id]) lower_layer(Value(&layer));
+    }
+    for (const Value x : network_.outputs) {
+      const BufferId buffer =
+          result_.add_buffer({Role::output, x.type(), static_cast<int>(result_.outputs.size())});
+      result_.outputs.push_back(buffer);
+      write(x, dense_view(buffer, x.type(), row_major(x.rank())));
+    }
+    // Every new value is worked out before any old one is lost.
+    std::vector<View> values;
+    for (const Update& update : network_.updates) values.push_back(fresh_copy(update.value));
+    for (size_t i = 0; i < values.size(); ++i) {
+      const View& to = stored_[network_.updates[i].target->id].value();
+      if (count_of(to.sizes) != 0) append({.work = copy_kernel(values[i], to), .name = "update"}, to.buffer);
+    }
+    return std::move(result_);
+  }
+
+ private:
+  void lower_layer(Value x) {
+    if (const auto* input = x.as<op::Input>()) {
+      result_.inputs.push_back(
+          source(x, {Role::input, x.type(), static_cast<int>(result_.inputs.size()), {}, input->name}));
+    } else if (const auto* constant = x.as<op::Constant>()) {
+      source(x, {Role::constant, x.type(), none, constant->bytes, constant->name});
+    } else if (const auto* state = x.as<op::State>()) {
+      source(x, {Role::state, x.type(), none, state->initial, state->name});
+    } else if (x.as<op::Seed>()) {
+      source(x, {Role::seed, x.type()});
+    } else if (const auto* check = x.as<op::Check>()) {
+      lower_check(x, check->message);
+    } else if (x.as<op::Bind>() || x.as<op::If>() || x.as<op::While>()) {
+      end_block(x);
+    } else if (const auto* result = x.as<op::Result>()) {
+      const auto block = std::ranges::find(result_.blocks, x->inputs[0], &Block::ending);
+      stored_[x->id] = dense_view(block->results[result->index], x.type(), row_major(x.rank()));
+    } else if (placements_[x->id].stored && count_of(x.shape()) != 0) {
+      stored_[x->id] = store(x);
+    }
+  }
+
+  BufferId source(Value x, Buffer buffer) {
+    const BufferId id = result_.add_buffer(std::move(buffer));
+    stored_[x->id] = dense_view(id, x.type(), row_major(x.rank()));
+    return id;
+  }
+
+  View store(Value x) {
+    if (stays_whole(*x, target_)) return x.as<op::Attention>() ? lower_attention(x) : lower_product(x);
+    if (is_row_reduction(*x)) return lower_row_reduction(x);
+    if (x.as<op::Scatter>()) return lower_scatter(x);
+    if (x.as<op::Scan>() || x.as<op::Sort>()) return lower_row_pass(x);
+    const Axes& wanted = placements_[x->id].order;
+    const View view = allocate(x, wanted.empty() ? natural_order(x) : wanted);
+    write(x, view);
+    return view;
+  }
+
+  View allocate(Value x, const Axes& order) {
+    const Role role = placements_[x->id].constant ? Role::folded : Role::temporary;
+    return dense_view(result_.add_buffer({role, x.type()}), x.type(), order);
+  }
+
+  View fresh_copy(Value x) {
+    const View view =
+        dense_view(result_.add_buffer({Role::temporary, x.type()}), x.type(), row_major(x.rank()));
+    write(x, view);
+    return view;
+  }
+
+  // `destination` is a buffer that the step writes, which tells whether it is constant folding.
+  void append(Step step, BufferId destination) {
+    const bool folds = result_.buffers[destination].role == Role::folded;
+    (folds ? result_.folding : result_.blocks.back().steps).push_back(std::move(step));
+  }
+
+  void append_kernel(const Elements& elements, Shape axes, Shape row, const Store& store, Value x) {
+    std::vector<std::string> names = elements.names();
+    if (std::ranges::find(names, x->origin->node) == names.end()) names.push_back(x->origin->node);
+    append({.work = elements.code.finish(std::move(axes), std::move(row), {store}), .name = join(names, "+")},
+           store.buffer);
+  }
+
+  // The order that x's largest operand has.
+  Axes natural_order(Value x) {
+    if (x.as<op::Convolution>()) return channels_last(x.rank());
+    if (x.as<op::Concat>() && !stored_[x->id]) {
+      const auto larger = [](Value a, Value b) {
+        return provably_less(count_of(a.shape()), count_of(b.shape()));
+      };
+      x = *std::ranges::max_element(x->inputs, larger);
+    }
+    Elements elements(result_, stored_);
+    const Shape index = index_over(x.shape());
+    elements.at(x, index);
+    return order_of_loads(elements.code.nodes(), index, result_.buffers);
+  }
+
+  // Computes x into `view`. Each part of a concatenation goes straight to its place.
+  void write(Value x, View view) {
+    if (count_of(x.shape()) == 0) return;
+    if (const auto* concat = x.as<op::Concat>(); concat && !stored_[x->id]) {
+      for (const Value part : x->inputs) {
+        view.sizes = part.shape();
+        write(part, view);
+        view.offset = view.offset + part.size(concat->axis) * view.strides[concat->axis];
+      }
+      return;
+    }
+    Elements elements(result_, stored_);
+    const Shape index = index_over(x.shape());
+    const Store store{view.buffer, view.offset + dot(index, view.strides), elements.at(x, index)};
+    append_kernel(elements, axes_in(index, order_of(view)), {}, store, x);
+  }
+
+  // Both views are dense, in one order.
+  static Kernel copy_kernel(const View& from, const View& to, const Axes& order = {}) {
+    Shape axes;
+    Shape index(from.sizes.size());
+    for (const int axis : order.empty() ? row_major(static_cast<int>(index.size())) : order) {
+      axes.push_back(Expr::variable(from.sizes[axis]));
+      index[axis] = from.sizes[axis] == 1 ? 0 : axes.back();
+    }
+    Emitter code;
+    const NodeId element = code.load(from.buffer, from.dtype, dot(index, from.strides), none);
+    return code.finish(axes, {}, {{to.buffer, dot(index, to.strides), element}});
+  }
+
+  // x as it already lies in memory, if its elements are evenly spaced there.
+  std::optional<View> existing_view(Value x) {
+    Elements elements(result_, stored_);
+    const Shape index = index_over(x.shape());
+    const Node& load = elements.code[elements.at(x, index)];
+    if (load.kind != Node::Kind::load || load.mask != none) return std::nullopt;
+    View view{load.buffer, load.dtype, load.index, x.shape(), {}};
+    const auto has_variable = [](const Expr& e) {
+      return std::ranges::any_of(symbols_of(e), &Expr::is_variable);
+    };
+    for (const Expr& axis : index) {
+      const auto stride = axis == 0 ? Expr(0) : stride_of(load.index, axis);
+      if (!stride || has_variable(*stride) || stride->range().min < 0) return std::nullopt;
+      view.strides.push_back(*stride);
+      view.offset = view.offset - *stride * axis;
+    }
+    return has_variable(view.offset) ? std::nullopt : std::optional(view);
+  }
+
+  // A view of x that `suits` the step; failing that, a copy in `order`.
+  View operand(Value x, const Axes& order, const std::function<bool(const View&)>& suits) {
+    if (const auto view = existing_view(x); view && suits(*view)) return *view;
+    if (x.as<op::Broadcast>()) {
+      const Value small = x->inputs[0];
+      const auto stretched = [&](View view) {
+        for (int i = 0; i < x.rank(); ++i) view.strides[i] = small.size(i) == 1 ? 0 : view.strides[i];
+        view.sizes = x.shape();
+        return view;
+      };
+      if (suits(stretched(dense_view(none, small.type(), order)))) {
+        return stretched(operand(small, order, [&](const View& view) { return suits(stretched(view)); }));
+      }
+    }
+    const auto [copy, is_new] = copies_.try_emplace({x->id, order});
+    if (is_new) write(x, copy->second = allocate(x, order));
+    return copy->second;
+  }
+
+  View dense_operand(Value x, const Axes& order) {
+    return operand(x, order, [&](const View& view) { return is_dense_in(view, order); });
+  }
+
+  View lower_product(Value x) {
+    const Values& in = x->inputs;
+    const Axes order = x.as<op::Matmul>() ? row_major(x.rank()) : channels_last(x.rank());
+    const std::optional<View> bias = in.size() == 3 ? std::optional(dense_operand(in[2], {0})) : std::nullopt;
+    const View product = allocate(x, order);
+    const View result = allocate(x, order);
+    Step step{.epilogue = copy_kernel(product, result, order), .name = x->origin->node};
+    if (const auto* convolution = x.as<op::Convolution>()) {
+      step.work =
+          Convolution{*convolution, dense_operand(in[0], order), dense_operand(in[1], order), bias, product};
+    } else {
+      const bool along_k = target_.weights_along_k && placements_[in[1]->id].constant;
+      Axes b_order = order;
+      if (along_k) std::swap(b_order[x.rank() - 1], b_order[x.rank() - 2]);
+      const auto suits_b = [&](const View& b) {
+        return is_matrix(b) && (!along_k || b.sizes[x.rank() - 2] == 1 || b.strides[x.rank() - 2] == 1);
+      };
+      step.work = Matmul{operand(in[0], order, is_matrix), operand(in[1], b_order, suits_b), bias, product};
+    }
+    append(std::move(step), result.buffer);
+    return result;
+  }
+
+  View lower_attention(Value x) {
+    const Values& in = x->inputs;
+    const Axes plain = row_major(4);
+    const Axes& wanted = placements_[x->id].order;
+    const auto rows = [&](int i) { return operand(in[i], plain, last_axis_is_dense); };
+    Attention step{*x.as<op::Attention>(), rows(0), rows(1), rows(2), std::nullopt, {}};
+    if (in.size() == 4) step.mask = operand(in[3], plain, [](const View& /*any*/) { return true; });
+    step.out = allocate(x, !wanted.empty() && wanted.back() == 3 ? wanted : plain);
+    append({.work = step, .name = x->origin->node}, step.out.buffer);
+    return step.out;
+  }
+
+  View lower_row_pass(Value x) {
+    const View rows = dense_operand(x->inputs[0], row_major(2));
+    const View out = allocate(x, row_major(2));
+    Step step{.name = x->origin->node};
+    if (const auto* scan = x.as<op::Scan>()) {
+      step.work = Scan{scan->fn, rows, out};
+    } else {
+      step.work = Sort{x.as<op::Sort>()->descending, rows, out};
+    }
+    append(std::move(step), out.buffer);
+    return out;
+  }
+
+  View lower_row_reduction(Value x) {
+    const auto& [fn, axes] = *x.as<op::Reduce>();
+    Elements elements(result_, stored_);
+    Shape kept = index_over(x->inputs[0].shape());
+    const NodeId total =
+        elements.code.cast(elements.code.fold(fn, elements.at(x->inputs[0], kept)), x.dtype());
+    const Axes order = order_of_loads(elements.code.nodes(), kept, result_.buffers);
+    Shape row(kept.size(), 0);
+    for (const int axis : axes) std::swap(kept[axis], row[axis]);
+    const View view = allocate(x, order);
+    append_kernel(elements, axes_in(kept, order), axes_in(row, order),
+                  {view.buffer, dot(kept, view.strides), total}, x);
+    return view;
+  }
+
+  View lower_scatter(Value x) {
+    const Values& in = x->inputs;
+    const View view = allocate(x, natural_order(in[0]));
+    write(in[0], view);
+    if (count_of(in[1].shape()) == 0) return view;
+    Elements elements(result_, stored_);
+    const Shape index = index_over(in[1].shape());
+    NodeId mask = elements.at(in[2], Shape(index.begin(), index.begin() + in[2].rank()));
+    const Shape target = elements.indexed(in[0], Values(in.begin() + 3, in.end()), index, mask, *x);
+    const Store store{view.buffer, dot(target, view.strides), elements.at(in[1], index), mask,
+                      x.as<op::Scatter>()->combine};
+    append_kernel(elements, axes_in(index, row_major(in[1].rank())), {}, store, x);
+    return view;
+  }
+
+  void lower_check(Value x, const std::string& message) {
+    if (count_of(x.shape()) == 0) return;
+    Elements elements(result_, stored_);
+    const Shape index = index_over(x.shape());
+    const NodeId fails = elements.code.map(Fn::bit_not, {elements.at(x, index)}, DType::boolean);
+    const NodeId code = elements.code.literal(result_.fault_code(message), DType::i32);
+    append_kernel(elements, axes_in(index, row_major(x.rank())), {}, {result_.faults, 0, code, fails}, x);
+  }
+
+  void end_block(Value x) {
+    std::vector<BufferId> operands;
+    for (const Value input : x->inputs) operands.push_back(fresh_copy(input).buffer);
+    Block& block = result_.blocks.back();
+    block.ending = x;
+    block.operands = std::move(operands);
+    if (!x.as<op::Bind>()) {
+      const Network& nested = x.as<op::If>() ? *x.as<op::If>()->then_branch : *x.as<op::While>()->body;
+      for (const Value y : nested.outputs)
+        block.results.push_back(result_.add_buffer({Role::temporary, y.type()}));
+    }
+    result_.blocks.emplace_back();
+  }
+
+  const Network& network_;
+  const Target& target_;
+  std::vector<Placement> placements_;
+  std::vector<std::optional<View>> stored_;
+  std::map<std::pair<int, Axes>, View> copies_;
+  Lowered result_;
+};
+
+}  // namespace
+
+BufferId Lowered::add_buffer(Buffer buffer) {
+  buffers.push_back(std::move(buffer));
+  return static_cast<BufferId>(buffers.size()) - 1;
+}
+
+int Lowered::fault_code(const std::string& message) {
+  const auto position = std::ranges::find(fault_messages, message) - fault_messages.begin();
+  if (position == std::ssize(fault_messages)) fault_messages.push_back(message);
+  return static_cast<int>(position) + 1;
+}
+
+Lowered lower(const Network& network, const Target& target) { return Lowering(network, target).run(); }
+
+}  // namespace kilnrt::kernel

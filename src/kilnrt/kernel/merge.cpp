@@ -1,0 +1,129 @@
+#include "kilnrt/kernel/merge.h"
+
+#include <algorithm>
+
+#include "kilnrt/kernel/emitter.h"
+
+namespace kilnrt::kernel {
+namespace {
+
+constexpr size_t most_nodes = 400;
+constexpr size_t most_stores = 12;
+
+bool contains(const Shape& axes, const Expr& axis) { return std::ranges::find(axes, axis) != axes.end(); }
+Expr points_of(const Shape& axes) { return count_of(extents_of(axes)); }
+
+// The kernel's axes that have more than one point and are not among `used`.
+Shape other_axes(const Kernel& kernel, const Shape& used) {
+  Shape others = kernel.axes;
+  others.insert(others.end(), kernel.row.begin(), kernel.row.end());
+  std::erase_if(others, [&](const Expr& axis) { return axis.extent() == 1 || contains(used, axis); });
+  return others;
+}
+
+void spread(const Expr& position, const Shape& axes, ExprMap<Expr>& replacements) {
+  const Shape index = unflatten(position, extents_of(axes));
+  for (size_t i = 0; i < axes.size(); ++i) replacements[axes[i]] = index[i];
+}
+
+// The guest's axes in terms of the host's, such that the two indices name the same element.
+std::optional<ExprMap<Expr>> pair_points(const Kernel& host, const Expr& host_index, const Kernel& guest,
+                                         const Expr& guest_index) {
+  const auto host_axes = dense_axes(host_index, host);
+  const auto guest_axes = dense_axes(guest_index, guest);
+  if (!host_axes || !guest_axes || points_of(*host_axes) != points_of(*guest_axes)) return std::nullopt;
+  ExprMap<Expr> replacements;
+  spread(host_index, *guest_axes, replacements);
+
+  // An index that leaves axes out is one value a row, as a mean is. The guest may span the row or not.
+  const Shape host_rest = other_axes(host, *host_axes);
+  const Shape guest_rest = other_axes(guest, *guest_axes);
+  if (!host_rest.empty() && host_rest != host.row) return std::nullopt;
+  if (!guest_rest.empty()) {
+    if (points_of(guest_rest) != points_of(host_rest)) return std::nullopt;
+    spread(dot(host_rest, dense_strides(extents_of(host_rest))), guest_rest, replacements);
+  }
+  for (const Expr& axis : guest.axes) replacements.emplace(axis, 0);
+  if (guest.row.empty()) return replacements;
+
+  const auto stays_among = [&](const Shape& from, const Shape& to) {
+    return std::ranges::all_of(from, [&](const Expr& axis) {
+      return std::ranges::all_of(symbols_of(replacements.at(axis)),
+                                 [&](const Expr& e) { return !e.is_variable() || contains(to, e); });
+    });
+  };
+  const bool rows_agree = points_of(guest.row) == points_of(host.row) && stays_among(guest.row, host.row) &&
+                          stays_among(guest.axes, host.axes);
+  return rows_agree ? std::optional(replacements) : std::nullopt;
+}
+
+std::optional<Kernel> combine(const Kernel& first, const Kernel& second, bool first_hosts,
+                              const ExprMap<Expr>& replacements) {
+  Emitter code;
+  std::vector<Store> stores = code.copy(first, first_hosts ? ExprMap<Expr>{} : replacements);
+  bool reads_elsewhere = false;
+  const auto forward = [&](const Node& load) {
+    for (const Store& store : stores) {
+      if (store.buffer == load.buffer && store.index == load.index) {
+        return code.select(load.mask, store.value, code.literal(0, load.dtype));
+      }
+    }
+    reads_elsewhere |= std::ranges::find(stores, load.buffer, &Store::buffer) != stores.end();
+    return none;
+  };
+  const std::vector<Store> later = code.copy(second, first_hosts ? replacements : ExprMap<Expr>{}, forward);
+  if (reads_elsewhere) return std::nullopt;
+  stores.insert(stores.end(), later.begin(), later.end());
+  const Kernel& host = first_hosts ? first : second;
+  return code.finish(host.axes, host.row, std::move(stores));
+}
+
+bool has_loop(const Kernel& kernel) {
+  return std::ranges::find(kernel.nodes, Node::Kind::loop, &Node::kind) != kernel.nodes.end();
+}
+
+}  // namespace
+
+std::optional<Shape> dense_axes(const Expr& index, const Kernel& kernel) {
+  Shape left = other_axes(kernel, {});
+  std::erase_if(left, [&](const Expr& axis) { return !depends_on(index, axis); });
+  Shape found;
+  while (!left.empty()) {
+    const Expr stride = points_of(found);
+    const auto next =
+        std::ranges::find_if(left, [&](const Expr& axis) { return stride_of(index, axis) == stride; });
+    if (next == left.end()) return std::nullopt;
+    found.insert(found.begin(), *next);
+    left.erase(next);
+  }
+  return index == dot(found, dense_strides(extents_of(found))) ? std::optional(found) : std::nullopt;
+}
+
+std::optional<Kernel> merge(const Kernel& first, const Kernel& second, bool keep_axes) {
+  if (first.nodes.size() + second.nodes.size() > most_nodes) return std::nullopt;
+  if (first.stores.size() + second.stores.size() > most_stores) return std::nullopt;
+  if (keep_axes && (!second.row.empty() || has_loop(second))) return std::nullopt;
+
+  // What `first` stores is the best guide to the pairing; failing that, what both load.
+  std::vector<std::pair<BufferId, Expr>> touched;
+  for (const Store& store : first.stores) touched.emplace_back(store.buffer, store.index);
+  for (const Node& node : first.nodes) {
+    if (node.kind != Node::Kind::load) continue;
+    if (std::ranges::find(second.stores, node.buffer, &Store::buffer) != second.stores.end())
+      return std::nullopt;
+    if (!keep_axes) touched.emplace_back(node.buffer, node.index);
+  }
+  const bool first_hosts = !first.row.empty() || second.row.empty();
+  for (const auto& [buffer, index] : touched) {
+    for (const Node& load : second.nodes) {
+      if (load.kind != Node::Kind::load || load.buffer != buffer) continue;
+      const auto pairing = first_hosts ? pair_points(first, index, second, load.index)
+                                       : pair_points(second, load.index, first, index);
+      if (!pairing) continue;
+      if (auto merged = combine(first, second, first_hosts, *pairing)) return merged;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace kilnrt::kernel

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "kilnrt/kernel/kernel.h"
+
+namespace kilnrt::kernel {
+
+// One kernel that does the work of `first` and then of `second`, if they share a buffer through
+// which their points pair off one to one, and `second` reads only what its own point of `first`
+// stores. With `keep_axes` the result has the axes of `first`, and stays fit to be an epilogue.
+std::optional<Kernel> merge(const Kernel& first, const Kernel& second, bool keep_axes);
+
+// The axes that `index` numbers densely from 0, outermost first, if that is all it does.
+std::optional<Shape> dense_axes(const Expr& index, const Kernel& kernel);
+
+}  // namespace kilnrt::kernel

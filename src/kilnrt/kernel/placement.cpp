@@ -1,0 +1,147 @@
+#include "kilnrt/kernel/placement.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "kilnrt/kernel/expand.h"
+#include "kilnrt/network/rewrite.h"
+
+namespace kilnrt::kernel {
+namespace {
+
+constexpr int most_inlined_layers = 96;  // bounds kernels, and the recursion that builds them
+constexpr int most_repeated_layers = 48;
+constexpr int most_selected_parts = 4;  // a longer concatenation is written part by part
+
+template <typename... Kinds>
+bool is(Value x) {
+  return (x.as<Kinds>() || ...);
+}
+
+// A view, or a cast that is better repeated than stored at its greater width.
+bool is_transparent(Value x) {
+  const auto* map = x.as<op::Map>();
+  if (map && map->fn == Fn::cast) return size_of(x.dtype()) > size_of(x->inputs[0].dtype());
+  return is<op::Reshape, op::Permute, op::Slice, op::Broadcast, op::Bind, op::Check>(x);
+}
+
+bool is_simple(Value x) {
+  const auto* map = x.as<op::Map>();
+  if (!map) return is<op::Literal, op::Size, op::Iota, op::Pad>(x) || is_transparent(x);
+  return map->fn >= Fn::ceil && map->fn != Fn::pow && map->fn != Fn::atan2;
+}
+
+// Whether `user` evaluates elements of its input number `i` more than once.
+bool rereads(Value user, size_t i, const Target& target) {
+  if (is<op::Broadcast>(user)) return count_of(user.shape()) != count_of(user->inputs[0].shape());
+  if (is<op::Convolution>(user)) return !stays_whole(*user, target);
+  if (is<op::Pad>(user)) return i == 1;
+  if (is<op::Gather>(user)) return i == 0 || user->inputs[i].shape() != user.shape();
+  const auto* pool = user.as<op::Pool>();
+  if (!pool) return false;
+  return pool->kind == op::Pool::Kind::argmax || std::ranges::any_of(pool->windows, [](const op::Window& w) {
+           return w.adaptive || !provably_at_most(w.size, w.stride);
+         });
+}
+
+// The order in which a step of its own wants its input number `i`.
+Axes order_for(Value user, size_t i) {
+  const int rank = user->inputs[i].rank();
+  if (is<op::Convolution>(user) && i < 2) return channels_last(rank);
+  if ((is<op::Matmul>(user) && i == 0) || is<op::Scan, op::Sort>(user)) return row_major(rank);
+  return {};
+}
+
+// The order of a view's input that gives the view `order`.
+Axes order_behind(Value view, Axes order) {
+  if (const auto* permute = view.as<op::Permute>()) {
+    for (int& axis : order) axis = permute->order[axis];
+  } else if (is<op::Reshape>(view)) {
+    std::erase_if(order, [&](int axis) { return view.size(axis) == 1; });
+    return !order.empty() && std::ranges::is_sorted(order) ? row_major(view->inputs[0].rank()) : Axes{};
+  }
+  return order;
+}
+
+struct Use {
+  int count = 0;
+  bool reread = false;
+  bool at_run_time = false;
+};
+
+}  // namespace
+
+Axes row_major(int rank) {
+  Axes order(rank);
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
+Axes channels_last(int rank) {
+  Axes order = row_major(rank);
+  std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  return order;
+}
+
+bool is_row_reduction(const Layer& layer) {
+  const auto* reduce = std::get_if<op::Reduce>(&layer.op);
+  if (!reduce) return false;
+  Expr length = 1;
+  for (const int axis : reduce->axes) length = length * layer.inputs[0].size(axis);
+  return length.range().max > 8;
+}
+
+std::vector<Placement> place(const Network& network, const Target& target) {
+  const auto& layers = network.layers();
+  const std::vector<bool> live = live_layers(network);
+  std::vector<Placement> result(layers.size());
+  const std::vector<bool> constant = constant_layers(network);
+  for (size_t id = 0; id < layers.size(); ++id) result[id].constant = constant[id];
+
+  // Uses and preferences pass backwards through views, to the layer that does the work.
+  std::vector<Use> uses(layers.size());
+  const auto use_outside = [&](Value x) { uses[x->id] = {uses[x->id].count + 1, false, true}; };
+  std::ranges::for_each(network.outputs, use_outside);
+  std::ranges::for_each(network.updates, use_outside, &Update::value);
+  for (auto layer = layers.rbegin(); layer != layers.rend(); ++layer) {
+    const Value user(&*layer);
+    if (!live[user->id]) continue;
+    if (is<op::Bind, op::Check>(user)) use_outside(user);
+    const Use own = is_transparent(user) ? uses[user->id] : Use{1, false, false};
+    for (size_t i = 0; i < user->inputs.size(); ++i) {
+      const int id = user->inputs[i]->id;
+      if (is<op::Map>(user) && i > 0 && user->inputs[i - 1]->id == id) continue;
+      uses[id].count = std::min(uses[id].count + own.count, 2);
+      uses[id].reread |= own.reread || rereads(user, i, target);
+      uses[id].at_run_time |= own.at_run_time || !result[user->id].constant;
+      const Axes order =
+          is_transparent(user) ? order_behind(user, result[user->id].order) : order_for(user, i);
+      if (!order.empty()) result[id].order = order;
+    }
+  }
+
+  std::vector<int> inlined(layers.size());   // how many layers evaluating one element takes
+  std::vector<bool> trivial(layers.size());  // a little arithmetic on positions, with no loads
+  for (const Layer& layer : layers) {
+    const Value x(&layer);
+    const int id = layer.id;
+    inlined[id] = 1;
+    trivial[id] = is_simple(x);
+    for (const Value input : layer.inputs) {
+      inlined[id] += result[input->id].stored ? 0 : inlined[input->id];
+      trivial[id] = trivial[id] && trivial[input->id];
+    }
+    trivial[id] = trivial[id] && inlined[id] <= most_repeated_layers;
+    const bool is_step =
+        is<op::Input, op::Constant, op::State, op::Seed, op::Scatter, op::Scan, op::Sort, op::Result>(x) ||
+        stays_whole(layer, target) || is_row_reduction(layer) ||
+        (is<op::Concat>(x) && std::ssize(layer.inputs) > most_selected_parts);
+    const bool worth_storing = uses[id].count > 1 || uses[id].reread || is<op::Convolution>(x) ||
+                               (result[id].constant && uses[id].at_run_time);
+    result[id].stored =
+        is_step || inlined[id] > most_inlined_layers || (worth_storing && !trivial[id] && !is_transparent(x));
+  }
+  return result;
+}
+
+}  // namespace kilnrt::kernel

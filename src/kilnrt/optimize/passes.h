@@ -1,0 +1,17 @@
+// The optimizer's passes. Each gives a new network with the same results.
+#pragma once
+
+#include "kilnrt/network/network.h"
+
+namespace kilnrt::passes {
+
+// Local rules: work is done before a broadcast, identities go, and attention shares repeated heads.
+std::unique_ptr<Network> simplify(const Network& network);
+
+// A constant scale and shift of each channel after a convolution, as in batch norm, joins its weights.
+std::unique_ptr<Network> fold_scales(const Network& network);
+
+// Products of one matrix with several weights, such as query, key and value, become one product.
+std::unique_ptr<Network> merge_products(const Network& network);
+
+}  // namespace kilnrt::passes
