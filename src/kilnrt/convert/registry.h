@@ -39,6 +39,23 @@ Match find_converter(const std::string& target);
 // Each family is a file that defines `Rows <family>_converters()`.
 // clang-format off
 #define KILNRT_FAMILIES(X) \
+  X(activation) \
+  X(contraction) \
+  X(cumulative) \
+  X(group_norm) \
+  X(loss) \
+  X(padding) \
+  X(pointwise) \
+  X(random) \
+  X(rearrange) \
+  X(recurrent) \
+  X(reduction) \
+  X(resample) \
+  X(scatter) \
+  X(sequences) \
+  X(sorting) \
+  X(special) \
+  X(transformer) \
   X(unary)
 // clang-format on
 

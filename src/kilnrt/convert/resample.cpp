@@ -1,0 +1,241 @@
+// Interpolation: to a new size, and at the points of a grid.
+#include "kilnrt/convert/composite.h"
+
+namespace kilnrt {
+namespace {
+
+enum class Mode : uint8_t {
+  linear,
+  nearest,
+  cubic,
+  nearest_exact
+};  // the first three as grid_sample numbers them
+
+// One of the elements that a sample is made of, along one axis. The position is whole, but floating.
+struct Tap {
+  Value position, weight;
+};
+
+// Keys' cubic at a distance of up to 2.
+Value cubic_weight(Value d, double a) {
+  return select(lt(d, 1), ((a + 2) * d - (a + 3)) * d * d + 1, ((a * d - 5 * a) * d + 8 * a) * d - 4 * a);
+}
+
+std::vector<Tap> taps_around(Value point, Mode mode) {
+  if (mode == Mode::nearest) return {{map(Fn::round, point), scalar_like(point, 1)}};
+  const Value base = floor(point), t = point - base;
+  if (mode == Mode::linear) return {{base, 1 - t}, {base + 1, t}};
+  std::vector<Tap> taps;
+  for (int step = -1; step <= 2; ++step) taps.push_back({base + step, cubic_weight(abs(t - step), -0.75)});
+  return taps;
+}
+
+Value nearest_index(Value position, const Expr& size) {
+  return cast(clamp(position, 0, size_like(position, size - 1)), DType::i64);
+}
+
+// --- To a new size, an axis at a time
+
+struct Resize {
+  int axis;
+  Expr in, out;
+  std::optional<double> factor;  // if the model gave one, it decides where samples fall, and the sizes do not
+  bool align_corners;
+};
+
+Expr scaled_size(Network& network, const Expr& size, double factor) {
+  if (size.is_constant()) return static_cast<int64_t>(static_cast<double>(size.value()) * factor);
+  constexpr int64_t denominator = 1024;
+  const double numerator = factor * denominator;
+  if (factor == std::floor(factor)) return size * static_cast<int64_t>(factor);
+  if (numerator == std::floor(numerator))
+    return floordiv(size * static_cast<int64_t>(numerator), denominator);
+  // PyTorch's size depends on how the product rounds.
+  return size_from(cast(cast(size_value(network, size), DType::f64) * factor, DType::i64), {.min = 1});
+}
+
+std::vector<Resize> resizes_of(const Call& c) {
+  const Value x = c.self();
+  const int spatial = x.rank() - 2;
+  const Shape sizes = c.sizes("output_size", Shape{});
+  std::vector<Resize> resizes;
+  for (int i = 0; i < spatial; ++i) {
+    Resize resize{2 + i, x.size(2 + i), 0, {}, c.flag("align_corners")};
+    const std::string name = spatial == 1 ? "scales" : str("scales_", "dhw"[3 - spatial + i]);
+    if (c.has("scale_factors")) {
+      const std::optional<Scalar> factor = c["scale_factors"].items.at(i).constant();
+      refuse_unless(factor.has_value(), "the scale factors must be constants");
+      resize.factor = factor->as_double();
+    } else if (c.real(name, 0) > 0) {
+      resize.factor = c.real(name);
+    }
+    resize.out = sizes.empty() ? scaled_size(c.network(), resize.in, resize.factor.value()) : sizes.at(i);
+    resizes.push_back(resize);
+  }
+  return resizes;
+}
+
+// The distance between samples, in elements of the input.
+Value step_of(const Resize& r, Value like) {
+  if (r.align_corners) return size_like(like, r.in - 1) / size_like(like, max(r.out - 1, 1));
+  return r.factor ? scalar_like(like, 1 / *r.factor) : size_like(like, r.in) / size_like(like, r.out);
+}
+
+Value resize_nearest(Value x, const Resize& r, bool from_centres) {
+  // Growing by a power of two repeats each element, which needs no index.
+  for (int64_t times = 1; times <= 64; times *= 2) {
+    if (r.out != r.in * times || r.factor.value_or(times) != times) continue;
+    const Value spread = unsqueeze(x, r.axis + 1);
+    return reshape(broadcast(spread, with_size(spread.shape(), r.axis + 1, times)),
+                   with_size(x.shape(), r.axis, r.out));
+  }
+  const Value i = cast(iota(x.network(), r.out), x.dtype() == DType::f64 ? DType::f64 : DType::f32);
+  return take(x, r.axis, nearest_index(floor((from_centres ? i + 0.5 : i) * step_of(r, i)), r.in));
+}
+
+Value resize_smoothly(Value x, const Resize& r, Mode mode) {
+  if (r.in == r.out && (mode == Mode::linear || !r.factor)) return x;
+  const Value i = cast(iota(x.network(), r.out), x.dtype());
+  Value point = r.align_corners ? i * step_of(r, i) : (i + 0.5) * step_of(r, i) - 0.5;
+  if (mode == Mode::linear) point = maximum(point, 0);
+  Value result;
+  for (const Tap& tap : taps_around(point, mode)) {
+    const Value term =
+        take(x, r.axis, nearest_index(tap.position, r.in)) * along_axis(tap.weight, r.axis, x.rank());
+    result = result ? result + term : term;
+  }
+  return result;
+}
+
+// The filter widens with the step, and its weights are scaled to add up to 1 within the input.
+Value resize_antialiased(Value x, const Resize& r, Mode mode) {
+  const int radius = mode == Mode::linear ? 1 : 2;
+  const Expr longest_step = r.factor && !r.align_corners
+                                ? static_cast<int64_t>(std::ceil(1 / *r.factor))
+                                : ceildiv(r.in, max(r.out - (r.align_corners ? 1 : 0), 1));
+  const Values at = all_positions(x.network(), {r.out, 2 * radius * longest_step + 1});
+  const Value step = step_of(r, x) * size_like(x, r.align_corners ? less(1, r.out) : 1),
+              width = maximum(step, 1);
+  const Value centre = (cast(at[0], x.dtype()) + 0.5) * step;
+  const Value position = maximum(floor(centre - width * radius + 0.5), 0) + cast(at[1], x.dtype());
+  const Value distance = abs(position + 0.5 - centre) / width;
+  const Value used = lt(distance, radius) & lt(position, size_like(x, r.in));
+  const Value weight = select(used, mode == Mode::linear ? 1 - distance : cubic_weight(distance, -0.5), 0);
+
+  const Shape aligned = weight.shape() + Shape(x.rank() - r.axis - 1, 1);
+  const Value terms =
+      take(x, r.axis, nearest_index(position, r.in)) * reshape(weight / sum(weight, {1}), aligned);
+  return sum_over(select(reshape(used, aligned), terms, 0), r.axis + 1);
+}
+
+Converter upsample(Mode mode, bool antialias = false) {
+  return [=](const Call& c) {
+    const bool copies = mode == Mode::nearest || mode == Mode::nearest_exact;
+    Value x = copies ? c.self() : widen(c.self());
+    refuse_unless(copies || is_float(x.dtype()), "integers are interpolated only with the nearest modes");
+    const std::vector<Resize> resizes = resizes_of(c);
+    for (auto r = resizes.rbegin(); r != resizes.rend(); ++r) {
+      if (copies) {
+        x = resize_nearest(x, *r, mode == Mode::nearest_exact);
+      } else if (!antialias) {
+        x = resize_smoothly(x, *r, mode);
+      } else if (r->in != r->out) {
+        x = resize_antialiased(x, *r, mode);
+      }
+    }
+    return cast(x, c.self().dtype());
+  };
+}
+
+// --- At the points of a grid
+
+enum class Outside : uint8_t { zeros, border, reflection };
+
+struct Sampler {
+  Mode mode;
+  Outside outside;
+  bool align_corners;
+
+  Value bring_inside(Value point, const Expr& size) const {
+    if (outside == Outside::zeros) return point;
+    if (outside == Outside::reflection) {
+      const double low = align_corners ? 0 : -0.5;
+      const Value span = size_like(point, max(align_corners ? size - 1 : size, 1));
+      const Value phase = map(Fn::rem, abs(point - low), 2 * span);
+      point = minimum(phase, 2 * span - phase) + low;
+    }
+    return clamp(select(is_nan(point), 0, point), 0, size_like(point, size - 1));
+  }
+
+  // `coordinate` runs from -1 to 1 across the axis.
+  std::vector<Tap> taps(Value coordinate, const Expr& size) const {
+    const Value point = align_corners ? (coordinate + 1) / 2 * size_like(coordinate, size - 1)
+                                      : ((coordinate + 1) * size_like(coordinate, size) - 1) / 2;
+    if (mode != Mode::cubic) return taps_around(bring_inside(point, size), mode);
+    std::vector<Tap> result = taps_around(point, mode);
+    for (Tap& tap : result) tap.position = bring_inside(tap.position, size);
+    return result;
+  }
+};
+
+// The weighted sum over the taps of the axes that `indices` does not cover yet. `image` is [N, S..., C].
+Value sample(Value image, const std::vector<std::vector<Tap>>& taps, const Values& indices) {
+  const int axis = static_cast<int>(indices.size());
+  if (axis == image.rank() - 1) return widen(gather(image, indices));
+  Value result;
+  for (const Tap& tap : taps[axis - 1]) {
+    const Value inside = ge(tap.position, 0) & lt(tap.position, size_like(tap.position, image.size(axis)));
+    Values longer = indices;
+    longer.push_back(cast(select(inside, tap.position, 0), DType::i64));
+    const Value term =
+        select(unsqueeze(inside, -1), sample(image, taps, longer) * unsqueeze(tap.weight, -1), 0);
+    result = result ? result + term : term;
+  }
+  return result;
+}
+
+Datum grid_sample(const Call& c) {
+  const Value x = c.self(), grid = widen(c.tensor("grid"));
+  const Sampler sampler{static_cast<Mode>(c.integer("interpolation_mode")),
+                        static_cast<Outside>(c.integer("padding_mode")), c.flag("align_corners")};
+  const int last = x.rank() - 1;
+  std::vector<std::vector<Tap>> taps;
+  // The grid lists coordinates from the last axis backwards.
+  for (int axis = 2; axis <= last; ++axis)
+    taps.push_back(sampler.taps(pick(grid, last, last - axis), x.size(axis)));
+  const Value batch = positions(c.network(), sub_shape(grid.shape(), 0, -1), 0);
+  return cast(move_axis(sample(move_axis(x, 1, last), taps, {batch}), last, 1), x.dtype());
+}
+
+Value affine_grid(const Call& c, Value theta) {
+  const Shape sizes = sub_shape(c.sizes("size"), 2);
+  const int spatial = static_cast<int>(sizes.size());
+  const Shape aligned = Shape{theta.size(0)} + Shape(spatial, 1) + Shape{spatial};
+  const auto column = [&](int index) { return reshape(pick(theta, 2, index), aligned); };
+  Value grid = column(spatial);
+  for (int i = 0; i < spatial; ++i) {
+    const Value twice = 2 * cast(iota(c.network(), sizes[i]), theta.dtype()) - size_like(theta, sizes[i] - 1);
+    const Value coordinate =
+        twice / size_like(theta, c.flag("align_corners") ? max(sizes[i] - 1, 1) : sizes[i]);
+    grid = grid + along_axis(coordinate, 1 + i, spatial + 2) * column(spatial - 1 - i);
+  }
+  return grid;
+}
+
+}  // namespace
+
+Rows resample_converters() {
+  return {
+      {"upsample_nearest1d upsample_nearest2d upsample_nearest3d", upsample(Mode::nearest)},
+      {"_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
+       upsample(Mode::nearest_exact)},
+      {"upsample_linear1d upsample_bilinear2d upsample_trilinear3d", upsample(Mode::linear)},
+      {"upsample_bicubic2d", upsample(Mode::cubic)},
+      {"_upsample_bilinear2d_aa", upsample(Mode::linear, true)},
+      {"_upsample_bicubic2d_aa", upsample(Mode::cubic, true)},
+      {"grid_sampler grid_sampler_2d grid_sampler_3d", grid_sample},
+      {"affine_grid_generator", widening(affine_grid)},
+  };
+}
+
+}  // namespace kilnrt

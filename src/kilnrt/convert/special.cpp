@@ -1,0 +1,166 @@
+// Special functions, from their series and expansions. They are computed in f64 whatever the tensor's type.
+#include <array>
+
+#include "kilnrt/convert/composite.h"
+
+namespace kilnrt {
+namespace {
+
+using std::numbers::inv_sqrtpi, std::numbers::pi, std::numbers::sqrt2;
+
+// B(2), B(4), B(6), ...
+constexpr std::array bernoulli_numbers = {1.0 / 6,  -1.0 / 30,     1.0 / 42, -1.0 / 30,
+                                          5.0 / 66, -691.0 / 2730, 7.0 / 6,  -3617.0 / 510};
+// The expansions in those numbers reach full precision once their argument is this large.
+constexpr int far_enough = 12;
+
+Converter in_f64(Value (*body)(Value)) {
+  return [body](const Call& c) { return cast(body(cast(c.self(), DType::f64)), c.result_dtype()); };
+}
+
+Value erfc(Value x) { return map(Fn::erfc, x); }
+
+// 1 + r(1) x (1 + r(2) x (1 + ...)), where r(k) is the ratio of coefficient k to the one before it.
+Value series(Value x, int terms, const std::function<double(double)>& ratio) {
+  Value tail = scalar_like(x, 1);
+  for (int k = terms; k > 0; --k) tail = 1 + tail * x * ratio(k);
+  return tail;
+}
+
+// --- The error function's kin
+
+Value scaled_erfc(Value x) {
+  const Value far = series(1 / square(x), 6, [](double k) { return 0.5 - k; }) * inv_sqrtpi / x;
+  return select(gt(x, 25), far, exp(square(x)) * erfc(x));
+}
+
+Value normal_cdf(Value x) { return 0.5 * erfc(x / -sqrt2); }
+
+Value log_normal_cdf(Value x) {
+  const Value t = x / sqrt2;
+  return select(lt(x, -1), log(scaled_erfc(-t) / 2) - square(t), log1p(erfc(t) / -2));
+}
+
+// The y >= 0 for which erf(y) is `head` and erfc(y) is `tail`. The smaller of the two has all its digits.
+Value inverse_erf(Value head, Value tail) {
+  const Value central = lt(head, 0.5);
+  // Winitzki's approximation, then Halley's method.
+  const Value w = select(central, log1p(-square(head)), log(tail * (2 - tail)));
+  const Value t = 2 / (pi * 0.147) + w / 2;
+  Value y = sqrt(maximum(sqrt(square(t) - w / 0.147) - t, 0));
+  for (int step = 0; step < 3; ++step) {
+    const Value error = select(central, map(Fn::erf, y) - head, tail - erfc(y));
+    y = y - error / (2 * inv_sqrtpi * exp(-square(y)) + y * error);
+  }
+  return select(eq(tail, 0), HUGE_VAL, y);
+}
+
+Value erfinv(Value x) { return copy_sign(inverse_erf(abs(x), 1 - abs(x)), x); }
+
+Value normal_quantile(Value p) {
+  return copy_sign(sqrt2 * inverse_erf(abs(2 * p - 1), 2 * minimum(p, 1 - p)), p - 0.5);
+}
+
+// --- The gamma function's kin
+
+Value is_pole(Value x) { return le(x, 0) & eq(x, floor(x)); }
+
+Value digamma(Value x) {
+  const Value positive = select(lt(x, 0), 1 - x, x), far = positive + far_enough;
+  Value tail = scalar_like(x, 0);
+  for (int k = bernoulli_numbers.size(); k > 0; --k)
+    tail = (tail + bernoulli_numbers[k - 1] / (2 * k)) / square(far);
+  Value result = log(far) - 0.5 / far - tail;
+  for (int k = 0; k < far_enough; ++k) result = result - 1 / (positive + k);
+  const Value reflected = result - pi / map(Fn::tan, pi * (x - map(Fn::trunc, x)));
+  return select(lt(x, 0), select(is_pole(x), NAN, reflected), select(eq(x, 0), -1 / x, result));
+}
+
+// The sum of (q + k) to the power -s over k = 0, 1, ..., for positive q, by the Euler-Maclaurin formula.
+Value hurwitz_zeta(Value s, Value q) {
+  const Value far = q + far_enough, power = map(Fn::pow, far, -s);
+  Value result = power * (far / (s - 1) + 0.5);
+  Value term = power * s / (2 * far);
+  for (int k = 1; k <= bernoulli_numbers.size(); ++k) {
+    result = result + term * bernoulli_numbers[k - 1];
+    term = term * (s + (2 * k - 1)) * (s + 2 * k) / (square(far) * ((2 * k + 1) * (2 * k + 2)));
+  }
+  for (int k = 0; k < far_enough; ++k) result = result + map(Fn::pow, q + k, -s);
+  return select(eq(q, HUGE_VAL), 0, result);
+}
+
+// The derivative of pi cot(pi x) of this order, which is a polynomial in the cotangent.
+Value cotangent_derivative(Value x, int order) {
+  std::vector<double> polynomial = {0, pi};
+  for (int done = 0; done < order; ++done) {
+    std::vector<double> next(polynomial.size() + 1);
+    for (int k = 1; k < polynomial.size(); ++k) {
+      next[k - 1] -= pi * k * polynomial[k];
+      next[k + 1] -= pi * k * polynomial[k];
+    }
+    polynomial = std::move(next);
+  }
+  const Value cotangent = 1 / map(Fn::tan, pi * (x - map(Fn::round, x)));
+  Value result = scalar_like(x, polynomial.back());
+  for (int k = static_cast<int>(polynomial.size()) - 2; k >= 0; --k)
+    result = result * cotangent + polynomial[k];
+  return result;
+}
+
+Datum polygamma(const Call& c) {
+  const Value x = cast(c.tensor("self"), DType::f64);
+  const int64_t order = c.integer("n");
+  refuse_unless(order <= 20, "orders above 20 are not supported");
+  if (order == 0) return cast(digamma(x), c.result_dtype());
+  const double sign = order % 2 == 1 ? 1 : -1, factorial = std::tgamma(order + 1);
+  const Value direct = sign * factorial * hurwitz_zeta(scalar_like(x, order + 1), select(lt(x, 0), 1 - x, x));
+  const Value reflected = -sign * direct - cotangent_derivative(x, static_cast<int>(order));
+  return cast(select(is_pole(x), sign * HUGE_VAL, select(lt(x, 0), reflected, direct)), c.result_dtype());
+}
+
+Value multivariate_log_gamma(const Call& c, Value x) {
+  const int64_t dimension = c.integer("p");
+  const Value halves = cast(iota(c.network(), dimension), x.dtype()) / 2;
+  const double constant = static_cast<double>(dimension * (dimension - 1)) * std::log(pi) / 4;
+  return sum_over(map(Fn::lgamma, unsqueeze(x, x.rank()) - halves), x.rank()) + constant;
+}
+
+// --- Modified Bessel functions of the first kind
+
+template <int Order, bool Scaled>
+Value bessel_i(Value x) {
+  const Value size = abs(x);
+  Value near = series(square(x) / 4, 36, [](double k) { return 1 / (k * (k + Order)); });
+  if (Order == 1) near = near * size / 2;
+  const auto ratio = [](double k) { return ((2 * k - 1) * (2 * k - 1) - 4 * Order) / (8 * k); };
+  const Value far = series(1 / size, 18, ratio) / sqrt(2 * pi * size);
+  const Value result =
+      Scaled ? select(lt(size, 20), near * exp(-size), far) : select(lt(size, 20), near, far * exp(size));
+  return Order == 1 ? copy_sign(result, x) : result;
+}
+
+Value spherical_bessel(Value x) {
+  return select(eq(x, 0), 1, select(is_infinite(x), 0, map(Fn::sin, x) / x));
+}
+
+}  // namespace
+
+Rows special_converters() {
+  return {
+      {"special_erfcx", in_f64(scaled_erfc)},
+      {"special_ndtr", widening(normal_cdf)},
+      {"special_log_ndtr", in_f64(log_normal_cdf)},
+      {"erfinv special_erfinv", in_f64(erfinv)},
+      {"special_ndtri", in_f64(normal_quantile)},
+      {"digamma special_digamma special_psi", in_f64(digamma)},
+      {"polygamma special_polygamma", polygamma},
+      {"mvlgamma special_multigammaln", widening(multivariate_log_gamma)},
+      {"i0 special_i0 special_modified_bessel_i0", in_f64(bessel_i<0, false>)},
+      {"special_i0e", in_f64(bessel_i<0, true>)},
+      {"special_i1 special_modified_bessel_i1", in_f64(bessel_i<1, false>)},
+      {"special_i1e", in_f64(bessel_i<1, true>)},
+      {"special_spherical_bessel_j0", widening(spherical_bessel)},
+  };
+}
+
+}  // namespace kilnrt
