@@ -1,0 +1,156 @@
+// Attention, a block of queries at a time, so that the scores never leave the cache.
+#include <cmath>
+
+#include "kilnrt/cpu/product.h"
+
+namespace kilnrt::cpu {
+namespace {
+
+using kernel::Node;
+using kernel::View;
+
+// A float32 [batch, heads, rows, columns] view.
+struct Heads {
+  explicit Heads(View source)
+      : view(std::move(source)), sizes(values_of(view.sizes)), strides(values_of(view.strides)) {}
+
+  float* at(const Context& context, int64_t batch, int64_t head, int64_t row) const {
+    return reinterpret_cast<float*>(context.address_of(view)) + batch * strides[0] + head * strides[1] +
+           row * strides[2];
+  }
+
+  View view;
+  Sizes sizes, strides;
+};
+
+class AttentionOperation : public Operation {
+ public:
+  AttentionOperation(const kernel::Attention& step, int threads)
+      : attributes_(step.attributes),
+        q_(step.q),
+        k_(step.k),
+        v_(step.v),
+        out_(step.out),
+        mask_(step.mask),
+        length_(k_.sizes[2]),
+        keys_{4, k_.sizes[3], length_, 1, k_.strides[2]},
+        values_{4, length_, v_.sizes[3], v_.strides[2], 1},
+        pitch_(padded_width(length_) + simd_.lanes) {
+    constexpr int64_t cached_scores = 1 << 16;
+    const int64_t queries = q_.sizes[2], heads = q_.sizes[0] * q_.sizes[1];
+    const int64_t most_strips =
+        std::clamp<int64_t>(cached_scores / pitch_ / simd_.strip, 2, attributes_.causal ? 4 : 8);
+    blocks_ = divide_up(queries, most_strips * simd_.strip);
+    const int64_t rows = divide_up(queries, blocks_);
+    const auto scores = static_cast<double>(heads * (queries + 8) * length_);
+    threads_ = team_for(scores * static_cast<double>(keys_.depth + values_.columns) / simd_.lanes, threads);
+    keys_at_ = reserve(needs.per_thread, packed_size(keys_));
+    values_at_ = reserve(needs.per_thread, packed_size(values_));
+    scores_at_ = reserve(needs.per_thread, rows * pitch_ * sizeof(float));
+    factors_at_ = reserve(needs.per_thread, rows * sizeof(float));
+  }
+
+  void run(const Context& context) override {
+    const int64_t heads = q_.sizes[1], group = heads / k_.sizes[1], count = q_.sizes[0] * heads * blocks_;
+    in_parallel(threads_, [&](Worker worker) {
+      char* scratch = context.scratch_of(worker.number);
+      for (int64_t first = worker.first(count), i = first; i < worker.last(count); ++i) {
+        const int64_t batch = i / blocks_ / heads, head = i / blocks_ % heads;
+        if (i == first || i % (blocks_ * group) == 0) {
+          pack_panels(keys_, reinterpret_cast<char*>(k_.at(context, batch, head / group, 0)),
+                      scratch + keys_at_);
+          pack_panels(values_, reinterpret_cast<char*>(v_.at(context, batch, head / group, 0)),
+                      scratch + values_at_);
+        }
+        // Early and late blocks alternate, because the late ones of causal attention take longer.
+        const int64_t turn = i % blocks_;
+        attend(context, scratch, batch, head, turn % 2 == 0 ? turn / 2 : blocks_ - 1 - turn / 2);
+      }
+    });
+  }
+
+ private:
+  // c[rows, columns] = a[rows, depth] times the corner of a packed matrix.
+  void multiply(Block block, const Matrix& matrix, const char* packed, int64_t columns) const {
+    float* c = block.c;
+    for (int64_t column = 0; column < columns; column += simd_.panel) {
+      block.b = packed + column * matrix.depth * sizeof(float);
+      block.c = c + column;
+      block.columns = std::min<int64_t>(simd_.panel, matrix.columns - column);
+      simd_.multiply(block);
+    }
+  }
+
+  void attend(const Context& context, char* scratch, int64_t batch, int64_t head, int64_t block) const {
+    const int64_t first = q_.sizes[2] * block / blocks_, rows = q_.sizes[2] * (block + 1) / blocks_ - first;
+    const int64_t reach = attributes_.causal ? std::min(length_, first + rows) : length_;
+    auto* scores = reinterpret_cast<float*>(scratch + scores_at_);
+    auto* factors = reinterpret_cast<float*>(scratch + factors_at_);
+    multiply({.a = q_.at(context, batch, head, first),
+              .a_pitch = q_.strides[2],
+              .rows = rows,
+              .depth = keys_.depth,
+              .c = scores,
+              .c_pitch = pitch_},
+             keys_, scratch + keys_at_, reach);
+    for (int64_t row = 0; row < rows; ++row) {
+      float* weights = scores + row * pitch_;
+      const int64_t seen = attributes_.causal ? std::min(reach, first + row + 1) : reach;
+      const float* mask = mask_ ? mask_->at(context, batch, head, first + row) : nullptr;
+      const float sum = simd_.exponentiate(weights, seen, static_cast<float>(attributes_.scale), mask);
+      std::fill(weights + seen, weights + reach, 0.0F);
+      factors[row] = sum == 0 ? 0 : 1 / sum;
+    }
+    float* out = out_.at(context, batch, head, first);
+    multiply(
+        {.a = scores, .a_pitch = pitch_, .rows = rows, .depth = reach, .c = out, .c_pitch = out_.strides[2]},
+        values_, scratch + values_at_, values_.columns);
+    const Tile result = {reinterpret_cast<char*>(out), out_.strides[2] * int64_t{sizeof(float)}};
+    times_(
+        {result, {result, {reinterpret_cast<char*>(factors), sizeof(float), true}}, rows, values_.columns});
+  }
+
+  const Primitives& simd_ = primitives();
+  const Primitive times_ = simd_.map(Fn::mul, DType::f32);
+  op::Attention attributes_;
+  Heads q_, k_, v_, out_;
+  std::optional<Heads> mask_;
+  int64_t length_;
+  Matrix keys_, values_;
+  int64_t pitch_;  // of the scores
+  int64_t blocks_;
+  int threads_;
+  int64_t keys_at_, values_at_, scores_at_, factors_at_;  // in scratch memory
+};
+
+// Rows of float32 to add to the scores.
+View additive_mask(Pipeline& pipeline, const View& mask) {
+  if (mask.dtype == DType::f32 && mask.strides.back() == 1) return mask;
+  View distinct = without_repeats(mask);
+  distinct.sizes.back() = mask.sizes.back();
+  const View result = pipeline.temporary(DType::f32, distinct.sizes);
+  kernel::Kernel fill = copy_kernel(distinct, result);
+  if (mask.dtype == DType::boolean) {
+    const kernel::NodeId seen = fill.stores[0].value - 1;
+    fill.nodes.back() = {.kind = Node::Kind::literal, .dtype = DType::f32, .value = 0.0};
+    fill.nodes.push_back(
+        {.kind = Node::Kind::literal, .dtype = DType::f32, .value = Scalar::lowest(DType::f32)});
+    fill.nodes.push_back({Node::Kind::map, DType::f32, Fn::select, {seen, seen + 1, seen + 2}});
+    fill.stores[0].value = seen + 3;
+  }
+  pipeline.add(fill);
+  return repeated(result, mask.sizes);
+}
+
+}  // namespace
+
+void add_attention(Pipeline& pipeline, const kernel::Attention& step) {
+  kernel::Attention floats = step;
+  for (View* operand : {&floats.q, &floats.k, &floats.v}) *operand = pipeline.widened(*operand);
+  if (step.mask) floats.mask = additive_mask(pipeline, *step.mask);
+  if (step.out.dtype != DType::f32) floats.out = pipeline.temporary(DType::f32, step.out.sizes);
+  pipeline.add(std::make_unique<AttentionOperation>(floats, pipeline.threads));
+  if (step.out.dtype != DType::f32) pipeline.add(copy_kernel(floats.out, step.out));
+}
+
+}  // namespace kilnrt::cpu

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "kilnrt/network/functions.h"
+
+namespace kilnrt::cpu {
+
+// add, mul, min or max of two elements. NaN wins, and integers wrap around.
+template <typename T>
+T combine(Fn fn, T a, T b) {
+  switch (fn) {
+    case Fn::add:
+      return static_cast<T>(a + b);
+    case Fn::mul:
+      return static_cast<T>(a * b);
+    case Fn::min:
+      return a < b || a != a ? a : b;
+    default:
+      return a > b || a != a ? a : b;
+  }
+}
+
+}  // namespace kilnrt::cpu

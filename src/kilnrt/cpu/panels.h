@@ -1,0 +1,57 @@
+// The right operand of a product, rearranged into the panels that Primitives::multiply reads.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "kilnrt/cpu/pipeline.h"
+
+namespace kilnrt::cpu {
+
+// A [depth, columns] matrix, with strides in elements of `size` bytes.
+struct Matrix {
+  int size;
+  int64_t depth, columns;
+  int64_t depth_stride, column_stride;
+
+  auto operator<=>(const Matrix&) const = default;
+};
+
+// `columns`, rounded up to whole vectors.
+int64_t padded_width(int64_t columns);
+// Writes `depth` rows of the panel that starts at `column`. `from` is the first of those rows.
+void pack_panel(const Matrix& matrix, const char* from, int64_t column, int64_t depth, char* to);
+// Writes all the panels. That of `column` starts at element column * depth.
+void pack_panels(const Matrix& matrix, const char* from, char* to);
+int64_t packed_size(const Matrix& matrix);
+
+// Like allocate_host, but asks for huge pages when the block is large.
+Memory allocate_pages(size_t size);
+
+// The constants of one routine, and the rearranged copies of them that all its launchers share.
+class Weights {
+ public:
+  Weights(std::span<const Memory> constants, int threads)
+      : threads(threads), constants_(constants.begin(), constants.end()) {}
+
+  // Null unless the buffer is constant and still kept.
+  void* address_of(kernel::BufferId buffer) const {
+    return buffer >= 0 && buffer < constants_.size() ? constants_[buffer].get() : nullptr;
+  }
+  void drop(kernel::BufferId buffer) { constants_[buffer] = nullptr; }
+
+  // What `make` gives, the first time that this key is asked for.
+  Memory share(kernel::BufferId buffer, const Sizes& key, const std::function<Memory()>& make);
+  // The matrices that start at these byte offsets of a buffer, packed one after another. Null unless
+  // the buffer is constant.
+  Memory packed(kernel::BufferId buffer, const Matrix& matrix, const Sizes& offsets);
+
+  const int threads;
+
+ private:
+  std::vector<Memory> constants_;
+  std::mutex mutex_;
+  std::map<std::pair<kernel::BufferId, Sizes>, Memory> copies_;
+};
+
+}  // namespace kilnrt::cpu

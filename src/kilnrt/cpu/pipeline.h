@@ -1,0 +1,47 @@
+// Collects the operations that one step becomes, and the copies that put its operands in shape.
+#pragma once
+
+#include "kilnrt/cpu/operation.h"
+
+namespace kilnrt::cpu {
+
+using Sizes = std::vector<int64_t>;
+
+// The values of a shape that is constant.
+inline Sizes values_of(const Shape& shape) { return evaluate(shape, {}); }
+// The offset of every element of a strided array, in row-major order.
+Sizes offsets_of(const Sizes& sizes, const Sizes& strides);
+
+// Axis i of the result is axis order[i] of `view`.
+kernel::View permuted(kernel::View view, const Axes& order);
+// [N, C, S...] as [N, S..., C].
+kernel::View channels_last(const kernel::View& view);
+// to[i] = from[i - before], cast; 0 where that does not exist. No `before` means no padding.
+kernel::Kernel copy_kernel(const kernel::View& from, const kernel::View& to, const Shape& before = {});
+
+class Pipeline {
+ public:
+  Pipeline(Operations& operations, int threads) : threads(threads), operations_(operations) {}
+
+  void add(std::unique_ptr<Operation> operation);
+  void add(const kernel::Kernel& kernel) { add(make_kernel(kernel, threads)); }
+
+  // Row-major working memory that lasts to the end of the step. A vector may be read past its end.
+  kernel::View temporary(DType dtype, const Shape& sizes);
+  // A row-major copy in working memory.
+  kernel::View copy(const kernel::View& view, DType dtype);
+  // The view itself if it is float32, or else a copy that is. Broadcast axes stay so.
+  kernel::View widened(const kernel::View& view);
+
+  const int threads;
+
+ private:
+  Operations& operations_;
+  int64_t reserved_ = 0;
+};
+
+// `view` with size 1 on its broadcast axes, and the reverse.
+kernel::View without_repeats(kernel::View view);
+kernel::View repeated(kernel::View view, const Shape& sizes);
+
+}  // namespace kilnrt::cpu

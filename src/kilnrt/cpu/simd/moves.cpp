@@ -1,0 +1,189 @@
+// Copies, transposes and conversions.
+#include "kilnrt/base/half.h"
+#include "kilnrt/cpu/simd/vector.h"
+
+namespace kilnrt::cpu::KILNRT_ISA {
+namespace {
+
+using Halves = Vector<uint16_t, lanes>;
+using Words = Vector<uint32_t>;
+
+constexpr auto same = [](auto x) { return x; };
+
+template <typename To>
+constexpr auto converted = [](auto x) { return convert_to<To>(x); };
+
+constexpr auto from_bf16 = [](Halves x) { return bits_as<Floats>(convert_to<uint32_t>(x) << 16); };
+constexpr auto to_bf16 = [](Floats x) {
+  const auto bits = bits_as<Words>(x);
+  const Words rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return convert_to<uint16_t>(x != x ? splat<Words>(0x7fc0) : rounded);
+};
+
+#if KILNRT_VECTOR_BYTES == 64
+constexpr auto from_f16 = [](Halves x) -> Floats { return _mm512_maskz_cvtph_ps(-1, bits_as<__m256i>(x)); };
+constexpr auto to_f16 = [](Floats x) { return bits_as<Halves>(_mm512_maskz_cvtps_ph(-1, x, 0)); };
+#elif KILNRT_VECTOR_BYTES == 32
+constexpr auto from_f16 = [](Halves x) -> Floats { return _mm256_cvtph_ps(bits_as<__m128i>(x)); };
+constexpr auto to_f16 = [](Floats x) { return bits_as<Halves>(_mm256_cvtps_ph(x, 0)); };
+#else
+constexpr auto from_f16 = [](Halves x) {
+  return Floats{f16_to_float(x[0]), f16_to_float(x[1]), f16_to_float(x[2]), f16_to_float(x[3])};
+};
+constexpr auto to_f16 = [](Floats x) {
+  return Halves{float_to_f16(x[0]), float_to_f16(x[1]), float_to_f16(x[2]), float_to_f16(x[3])};
+};
+#endif
+
+template <typename To, typename From>
+constexpr Primitive conversion = map_vectors<converted<To>, 1, To, From>;
+
+template <typename From>
+Primitive convert_held(DType to) {
+  switch (to) {
+    case DType::i32:
+      return conversion<int32_t, From>;
+    case DType::i64:
+      return conversion<int64_t, From>;
+    case DType::f32:
+      return conversion<float, From>;
+    default:
+      return conversion<double, From>;
+  }
+}
+
+// Squares of elements, turned over in registers. The rows of `from` are adjacent.
+template <typename T>
+void transpose(Grid to, Grid from, int64_t rows, int64_t columns) {
+  constexpr int side = sizeof(T) == 8 ? lanes / 2 : lanes;
+  using V = Vector<T, side>;
+  for (int64_t column = 0; column < columns; column += side) {
+    for (int64_t row = 0; row < rows; row += side) {
+      const char* source = from.data + column * from.step + row * sizeof(T);
+      V square[side];
+#pragma GCC unroll 16
+      for (int i = 0; i < side; ++i) {
+        square[i] = column + i < columns ? load_up_to<V>(source + i * from.step, rows - row) : V{};
+      }
+#pragma GCC unroll 4
+      for (int round = 1; round < side; round *= 2) {
+        V mixed[side];
+#pragma GCC unroll 8
+        for (int64_t i = 0; i < side / 2; ++i) {
+          mixed[2 * i] = interleave<0>(square[i], square[i + side / 2], lane_list<side>);
+          mixed[2 * i + 1] = interleave<side / 2>(square[i], square[i + side / 2], lane_list<side>);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < side; ++i) square[i] = mixed[i];
+      }
+      char* target = to.data + row * to.pitch + column * sizeof(T);
+#pragma GCC unroll 16
+      for (int i = 0; i < side; ++i) {
+        if (row + i < rows) store_up_to(target + i * to.pitch, square[i], columns - column);
+      }
+    }
+  }
+}
+
+// What a pooling window of stride 2 reads.
+void take_every_other(Grid to, Grid from, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const auto* in = reinterpret_cast<const float*>(from.data + row * from.pitch);
+    auto* out = reinterpret_cast<float*>(to.data + row * to.pitch);
+    for (int64_t column = 0; column < columns; column += lanes) {
+      const int64_t reach = 2 * (columns - column) - 1;
+      const auto low = load_up_to<Floats>(in + 2 * column, reach);
+      const auto high = reach > lanes ? load_up_to<Floats>(in + 2 * column + lanes, reach - lanes) : low;
+      store_up_to(out + column, pick<0, 2>(low, high, lane_list<lanes>), columns - column);
+    }
+  }
+}
+
+template <typename T>
+void move_typed(Grid to, Grid from, int64_t rows, int64_t columns) {
+  constexpr int64_t size = sizeof(T);
+  if (to.step == size && (from.step == size || from.step == 0)) {
+    map_vectors<same, 1, T>({{to.data, to.pitch}, {{from.data, from.pitch, from.step == 0}}, rows, columns});
+    return;
+  }
+  if (size == 4 && to.step == size && from.step == 2 * size) return take_every_other(to, from, rows, columns);
+  if constexpr (size == 2 || size == 4) {
+    if (rows > 2 && columns > 2 && to.step == size && from.pitch == size) {
+      return transpose<T>(to, from, rows, columns);
+    }
+    if (rows > 2 && columns > 2 && to.pitch == size && from.step == size) {
+      return transpose<T>({to.data, to.step, size}, {from.data, size, from.pitch}, columns, rows);
+    }
+  }
+  for (int64_t row = 0; row < rows; ++row, to.data += to.pitch, from.data += from.pitch) {
+    for (int64_t i = 0; i < columns; ++i) store(to.data + i * to.step, load<T>(from.data + i * from.step));
+  }
+}
+
+}  // namespace
+
+Primitive find_convert(DType from, DType to) {
+  switch (to) {
+    case DType::boolean:
+    case DType::u8:
+    case DType::i8:
+      return conversion<uint8_t, int32_t>;
+    case DType::i16:
+      return conversion<int16_t, int32_t>;
+    case DType::f16:
+      return map_vectors<to_f16, 1, uint16_t, float>;
+    case DType::bf16:
+      return map_vectors<to_bf16, 1, uint16_t, float>;
+    default:
+      break;
+  }
+  switch (from) {
+    case DType::boolean:
+    case DType::u8:
+      return conversion<int32_t, uint8_t>;
+    case DType::i8:
+      return conversion<int32_t, int8_t>;
+    case DType::i16:
+      return conversion<int32_t, int16_t>;
+    case DType::f16:
+      return map_vectors<from_f16, 1, float, uint16_t>;
+    case DType::bf16:
+      return map_vectors<from_bf16, 1, float, uint16_t>;
+    case DType::i32:
+      return convert_held<int32_t>(to);
+    case DType::i64:
+      return convert_held<int64_t>(to);
+    case DType::f32:
+      return convert_held<float>(to);
+    default:
+      return convert_held<double>(to);
+  }
+}
+
+Primitive find_copy(int size) {
+  switch (size) {
+    case 1:
+      return map_vectors<same, 1, uint8_t>;
+    case 2:
+      return map_vectors<same, 1, uint16_t>;
+    case 4:
+      return map_vectors<same, 1, uint32_t>;
+    default:
+      return map_vectors<same, 1, uint64_t>;
+  }
+}
+
+void move(int size, Grid to, Grid from, int64_t rows, int64_t columns) {
+  switch (size) {
+    case 1:
+      return move_typed<uint8_t>(to, from, rows, columns);
+    case 2:
+      return move_typed<uint16_t>(to, from, rows, columns);
+    case 4:
+      return move_typed<uint32_t>(to, from, rows, columns);
+    default:
+      return move_typed<uint64_t>(to, from, rows, columns);
+  }
+}
+
+}  // namespace kilnrt::cpu::KILNRT_ISA

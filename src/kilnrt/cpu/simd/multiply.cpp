@@ -1,0 +1,113 @@
+// The innermost loops of matrix products and convolutions.
+#include "kilnrt/cpu/simd/vector.h"
+
+namespace kilnrt::cpu::KILNRT_ISA {
+namespace {
+
+// Spreads the prefetches of the upcoming weights evenly over a block's steps.
+struct Prefetch {
+  const char* at;
+  int64_t step;
+};
+
+// `sum` plus the element of a row at `a`, times vector number `j` of a panel's row.
+template <Method M>
+KILNRT_INLINE Floats step(Floats sum, const float* a, int64_t j, Floats weights) {
+  if constexpr (M == Method::depthwise) return multiply_add(load<Floats>(a + j * lanes), weights, sum);
+#ifdef __AVX512BF16__
+  if constexpr (M == Method::pairs) {
+    return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(splat<Ints>(load<int32_t>(a))),
+                            bits_as<__m512bh>(weights));
+  }
+#endif
+  return multiply_add(splat<Floats>(*a), weights, sum);
+}
+
+// `Rows` rows of the block from `first` on, summed in registers.
+template <Method M, int Rows, int Vectors>
+void multiply_strip(const Block& block, int64_t first, Prefetch& prefetch) {
+  Floats sums[Rows][Vectors];
+  const float* rows[Rows];
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) {
+    rows[i] = static_cast<const float*>(block.a) +
+              (block.row_offsets ? block.row_offsets[first + i] : (first + i) * block.a_pitch);
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors; ++j) sums[i][j] = Floats{};
+  }
+
+  const auto* b = static_cast<const float*>(block.b);
+  const char* upcoming = prefetch.at;
+  const int64_t advance = prefetch.step;
+  for (int64_t tap = 0; tap < block.tap_count; ++tap) {
+    const int64_t start = block.taps ? block.taps[tap] : 0;
+    for (int64_t k = start, end = start + block.depth; k < end; ++k, b += int64_t{Vectors} * lanes) {
+      Floats weights[Vectors];
+#pragma GCC unroll 4
+      for (int64_t j = 0; j < Vectors; ++j) weights[j] = load<Floats>(b + j * lanes);
+      __builtin_prefetch(upcoming, 0, 2);
+      upcoming += advance;
+#pragma GCC unroll 8
+      for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 4
+        for (int j = 0; j < Vectors; ++j) sums[i][j] = step<M>(sums[i][j], rows[i] + k, j, weights[j]);
+      }
+    }
+  }
+  prefetch.at = upcoming;
+
+  const int64_t pitch = block.c_pitch;
+  float* c = block.c + first * pitch;
+  const float* addend = block.accumulate ? c : block.bias;
+  const int64_t addend_pitch = block.accumulate ? pitch : 0;
+  const int64_t last = block.columns - int64_t{Vectors - 1} * lanes;
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < Vectors; ++j) {
+      const int64_t count = j == Vectors - 1 ? last : lanes;
+      if (addend) sums[i][j] += load_up_to<Floats>(addend + i * addend_pitch + j * lanes, count);
+      store_up_to(c + i * pitch + j * lanes, sums[i][j], count);
+    }
+  }
+}
+
+using Strip = void (*)(const Block&, int64_t, Prefetch&);
+
+template <Method M, int Vectors, int... I>
+Strip find_strip(int64_t rows, std::integer_sequence<int, I...>) {
+  static constexpr Strip strips[] = {multiply_strip<M, I + 1, Vectors>...};
+  return strips[rows - 1];
+}
+
+template <Method M, int Vectors = panel_vectors>
+void multiply_panel(const Block& block) {
+  if constexpr (Vectors > 1) {
+    if (block.columns <= int64_t{Vectors - 1} * lanes) return multiply_panel<M, Vectors - 1>(block);
+  }
+  const int64_t strips = (block.rows + strip_rows - 1) / strip_rows;
+  const int64_t steps = strips * block.tap_count * block.depth;
+  Prefetch prefetch = {static_cast<const char*>(block.b), 0};
+  if (block.upcoming && steps > 0) {
+    prefetch = {block.upcoming, smaller(64, (block.upcoming_size + steps - 1) / steps)};
+  }
+  // Strips of nearly equal height, because a very low one would wait on its few sums.
+  const int64_t height = block.rows / strips, taller = block.rows % strips;
+  for (int64_t strip = 0, first = 0; strip < strips; ++strip) {
+    const int64_t rows = height + (strip < taller);
+    find_strip<M, Vectors>(rows, lane_list<strip_rows>)(block, first, prefetch);
+    first += rows;
+  }
+}
+
+}  // namespace
+
+void multiply(const Block& block) {
+#ifdef __AVX512BF16__
+  if (block.method == Method::pairs) return multiply_panel<Method::pairs>(block);
+#endif
+  if (block.method == Method::depthwise) return multiply_panel<Method::depthwise>(block);
+  multiply_panel<Method::floats>(block);
+}
+
+}  // namespace kilnrt::cpu::KILNRT_ISA

@@ -1,0 +1,83 @@
+// The inner loops of the CPU back end. The sources in this folder are compiled once for each
+// instruction set, and `primitives()` picks the best build that the processor can run.
+#pragma once
+
+#include <cstdint>
+
+#include "kilnrt/network/functions.h"
+
+namespace kilnrt::cpu {
+
+// Rows of elements, `pitch` bytes apart. A row that is `repeated` holds one element for all columns.
+struct Tile {
+  char* data = nullptr;
+  int64_t pitch = 0;
+  bool repeated = false;
+};
+
+struct Call {
+  Tile out;
+  Tile in[3];
+  int64_t rows, columns;
+};
+
+using Primitive = void (*)(const Call&);
+
+// Elements with any spacing, in bytes.
+struct Grid {
+  char* data;
+  int64_t pitch, step;
+};
+
+enum class Method : uint8_t {
+  floats,
+  pairs,      // an element is two bfloat16, which are multiplied and summed; see has_bf16_products
+  depthwise,  // an element of `a` has a value for each column, and they lie side by side
+};
+
+// c = a * b + (c or bias), where b is one packed panel. A row of `a` is made of `tap_count` runs of
+// `depth` elements: a convolution has a run for each part of its window, a plain product has one.
+struct Block {
+  Method method = Method::floats;
+  const void* a;
+  const int64_t* row_offsets = nullptr;  // in elements; without them, rows are `a_pitch` apart
+  int64_t a_pitch = 0;
+  const int64_t* taps = nullptr;  // where each run starts, from the start of its row
+  int64_t tap_count = 1;
+  int64_t rows, depth, columns;
+  const void* b;  // [tap_count * depth, columns rounded up to whole vectors]
+  float* c;
+  int64_t c_pitch;
+  bool accumulate = false;
+  const float* bias = nullptr;
+  // Memory to bring into the cache meanwhile: the weights that come next.
+  const char* upcoming = nullptr;
+  int64_t upcoming_size = 0;
+};
+
+// Values are held as i32 (bool too), i64, f32 or f64. Other types only move and convert.
+struct Primitives {
+  const char* name;
+  int lanes;  // floats in a vector
+  int panel;  // columns in a full panel
+  int strip;  // rows that `multiply` takes at once
+
+  Primitive (*map)(Fn fn, DType type);
+  // Between held types, or between a narrow type and its arithmetic type.
+  Primitive (*convert)(DType from, DType to);
+  Primitive (*copy)(int size);
+  // Each row to one element, and each column to one element.
+  Primitive (*fold_rows)(Fn fn, DType type);
+  Primitive (*fold_columns)(Fn fn, DType type);
+  void (*move)(int size, Grid to, Grid from, int64_t rows, int64_t columns);
+  void (*multiply)(const Block& block);
+  // The heart of a softmax. Replaces each x with exp(y - max y), where y is x * scale + mask, and
+  // returns their sum. That is 0 if every y is minus infinity. The row must end on a whole vector.
+  float (*exponentiate)(float* row, int64_t count, float scale, const float* mask);
+};
+
+// The environment variable KILNRT_CPU_ISA (baseline, avx2 or avx512) sets an upper limit.
+const Primitives& primitives();
+bool has_bf16_products();
+
+}  // namespace kilnrt::cpu

@@ -1,0 +1,23 @@
+#include "kilnrt/cpu/simd/vector.h"
+
+#define KILNRT_QUOTE(name) #name
+#define KILNRT_NAME_OF(name) KILNRT_QUOTE(name)
+
+namespace kilnrt::cpu::KILNRT_ISA {
+
+extern const Primitives table = {
+    .name = KILNRT_NAME_OF(KILNRT_ISA),
+    .lanes = lanes,
+    .panel = panel_vectors * lanes,
+    .strip = strip_rows,
+    .map = find_map,
+    .convert = find_convert,
+    .copy = find_copy,
+    .fold_rows = find_fold_rows,
+    .fold_columns = find_fold_columns,
+    .move = move,
+    .multiply = multiply,
+    .exponentiate = exponentiate,
+};
+
+}  // namespace kilnrt::cpu::KILNRT_ISA

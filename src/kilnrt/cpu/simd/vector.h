@@ -1,0 +1,275 @@
+// Portable vectors, as wide as the instruction set that this file is compiled for.
+//
+// Code in this folder must not leave a copy of a library's inline function behind, because the linker
+// could hand that copy to callers on any processor. So it keeps to builtins and its own namespace.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include "kilnrt/cpu/simd/primitives.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#ifndef KILNRT_ISA
+#define KILNRT_ISA baseline
+#endif
+
+#define KILNRT_INLINE inline __attribute__((always_inline))
+
+namespace kilnrt::cpu::KILNRT_ISA {
+
+#if defined(__AVX512BW__)
+#define KILNRT_VECTOR_BYTES 64
+#elif defined(__AVX2__)
+#define KILNRT_VECTOR_BYTES 32
+#else
+#define KILNRT_VECTOR_BYTES 16
+#endif
+
+#if defined(__AVX512BW__) || defined(__aarch64__)
+constexpr int vector_registers = 32;
+#else
+constexpr int vector_registers = 16;
+#endif
+
+constexpr int vector_bytes = KILNRT_VECTOR_BYTES;
+constexpr int lanes = vector_bytes / 4;
+// A strip of sums, one row of a panel and a broadcast fill the registers.
+constexpr int strip_rows = 6;
+constexpr int panel_vectors = vector_registers / 8;
+
+template <typename T, int Count>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(Count * sizeof(T))));  // NOLINT(modernize-use-using)
+};
+
+template <typename T, int Count = vector_bytes / sizeof(T)>
+using Vector = typename VectorOf<T, Count>::type;
+
+using Floats = Vector<float>;
+using Ints = Vector<int32_t>;
+
+template <typename V>
+using ElementOf = std::remove_cvref_t<decltype(V{}[0])>;
+template <typename V>
+constexpr int lanes_of = sizeof(V) / sizeof(ElementOf<V>);
+
+template <typename To, typename From>
+KILNRT_INLINE To bits_as(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+template <typename T, typename V>
+KILNRT_INLINE auto convert_to(V value) {
+  return __builtin_convertvector(value, Vector<T, lanes_of<V>>);
+}
+
+// Subtracting zero, unlike adding it, keeps the sign of -0.0.
+template <typename V>
+KILNRT_INLINE V splat(ElementOf<V> value) {
+  return value - V{};
+}
+
+KILNRT_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
+template <typename V>
+KILNRT_INLINE V load(const void* from) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof(V));
+  return value;
+}
+
+template <typename V>
+KILNRT_INLINE void store(void* to, V value) {
+  __builtin_memcpy(to, &value, sizeof(V));
+}
+
+#if KILNRT_VECTOR_BYTES == 32
+KILNRT_INLINE __m256i first_words(int64_t count) {
+  return bits_as<__m256i>(Ints{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int32_t>(count));
+}
+#endif
+
+// The first `count` lanes, and zeros after them. No memory beyond them is touched.
+template <typename V>
+KILNRT_INLINE V load_first(const void* from, int64_t count) {
+  const int64_t size = count * sizeof(ElementOf<V>);
+#if KILNRT_VECTOR_BYTES == 64
+  const __m512i whole = _mm512_maskz_loadu_epi8(_bzhi_u64(~0ULL, size), from);
+  return load<V>(&whole);
+#else
+#if KILNRT_VECTOR_BYTES == 32
+  if constexpr (sizeof(ElementOf<V>) >= 4) {
+    const __m256i whole = _mm256_maskload_epi32(static_cast<const int*>(from), first_words(size / 4));
+    return load<V>(&whole);
+  }
+#endif
+  V value = {};
+  __builtin_memcpy(&value, from, size);
+  return value;
+#endif
+}
+
+template <typename V>
+KILNRT_INLINE void store_first(void* to, V value, int64_t count) {
+  const int64_t size = count * sizeof(ElementOf<V>);
+#if KILNRT_VECTOR_BYTES == 64
+  __m512i whole = {};
+  store(&whole, value);
+  _mm512_mask_storeu_epi8(to, _bzhi_u64(~0ULL, size), whole);
+#else
+#if KILNRT_VECTOR_BYTES == 32
+  if constexpr (sizeof(V) == 32 && sizeof(ElementOf<V>) >= 4) {
+    _mm256_maskstore_epi32(static_cast<int*>(to), first_words(size / 4), bits_as<__m256i>(value));
+    return;
+  }
+#endif
+  __builtin_memcpy(to, &value, size);
+#endif
+}
+
+template <typename V>
+KILNRT_INLINE V load_up_to(const void* from, int64_t count) {
+  return count >= lanes_of<V> ? load<V>(from) : load_first<V>(from, count);
+}
+
+template <typename V>
+KILNRT_INLINE void store_up_to(void* to, V value, int64_t count) {
+  if (count >= lanes_of<V>) return store(to, value);
+  store_first(to, value, count);
+}
+
+// a * b + c, fused where the processor can. The compiler is told to fuse nothing on its own.
+KILNRT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if KILNRT_VECTOR_BYTES == 64
+  return _mm512_fmadd_ps(a, b, c);
+#elif KILNRT_VECTOR_BYTES == 32
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  Floats result;
+  for (int i = 0; i < lanes; ++i) result[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return result;
+#else
+  return a * b + c;
+#endif
+}
+
+// Lanes `Start`, `Start + 1`, ... of `a` and `b` in turn.
+template <int Start, typename V, int... I>
+KILNRT_INLINE V interleave(V a, V b, std::integer_sequence<int, I...>) {
+  return __builtin_shufflevector(a, b, (Start + I / 2 + I % 2 * lanes_of<V>)...);
+}
+
+// Lanes `Start`, `Start + Step`, ... of `a` followed by `b`.
+template <int Start, int Step, typename V, int... I>
+KILNRT_INLINE auto pick(V a, V b, std::integer_sequence<int, I...>) {
+  return __builtin_shufflevector(a, b, (Start + I * Step)...);
+}
+
+template <int Count>
+constexpr std::make_integer_sequence<int, Count> lane_list;
+
+template <int... I>
+KILNRT_INLINE Ints lane_numbers(std::integer_sequence<int, I...>) {
+  return Ints{I...};
+}
+
+template <typename V, typename F>
+KILNRT_INLINE auto fold_lanes(V value, F f) {
+  constexpr int half = lanes_of<V> / 2;
+  if constexpr (half == 0) {
+    return value[0];
+  } else {
+    return fold_lanes(
+        f(pick<0, 1>(value, value, lane_list<half>), pick<half, 1>(value, value, lane_list<half>)), f);
+  }
+}
+
+// Walks along one row of a tile. A repeated element is read as a vector that never advances.
+template <typename T, int Count>
+class Reader {
+ public:
+  using V = Vector<T, Count>;
+
+  KILNRT_INLINE Reader(const Tile& tile, int64_t row, V& spare) : at_(tile.data + row * tile.pitch) {
+    if (!tile.repeated) return;
+    spare = splat<V>(load<T>(at_));
+    at_ = reinterpret_cast<const char*>(&spare);
+    step_ = 0;
+  }
+
+  KILNRT_INLINE V next() {
+    const V value = load<V>(at_);
+    at_ += step_;
+    return value;
+  }
+  KILNRT_INLINE V last(int64_t count) const { return step_ ? load_first<V>(at_, count) : load<V>(at_); }
+
+ private:
+  const char* at_;
+  int64_t step_ = sizeof(V);
+};
+
+template <typename Out, int Count, typename F, typename... Readers>
+KILNRT_INLINE void map_row(char* out, int64_t columns, F f, Readers... in) {
+  for (; columns >= Count; columns -= Count, out += Count * sizeof(Out)) store(out, f(in.next()...));
+  if (columns > 0) store_first(out, f(in.last(columns)...), columns);
+}
+
+// A primitive from a function of vectors. Operands after the first have type `Rest`.
+template <auto F, int Operands, typename Out, typename First = Out, typename Rest = First>
+void map_vectors(const Call& call) {
+  constexpr int count = vector_bytes / (sizeof(Out) > sizeof(First) ? sizeof(Out) : sizeof(First));
+  const auto f = [](auto... in) __attribute__((always_inline)) { return F(in...); };
+  Vector<First, count> first;
+  [[maybe_unused]] Vector<Rest, count> rest[2];
+  for (int64_t row = 0; row < call.rows; ++row) {
+    char* out = call.out.data + row * call.out.pitch;
+    const Reader<First, count> a(call.in[0], row, first);
+    if constexpr (Operands == 1) {
+      map_row<Out, count>(out, call.columns, f, a);
+    } else {
+      const Reader<Rest, count> b(call.in[1], row, rest[0]);
+      if constexpr (Operands == 2) {
+        map_row<Out, count>(out, call.columns, f, a, b);
+      } else {
+        map_row<Out, count>(out, call.columns, f, a, b, Reader<Rest, count>(call.in[2], row, rest[1]));
+      }
+    }
+  }
+}
+
+// A primitive from a function of single elements, for what has no vector form.
+template <auto F, int Operands, typename Out, typename In = Out>
+void map_elements(const Call& call) {
+  for (int64_t row = 0; row < call.rows; ++row) {
+    auto* out = reinterpret_cast<Out*>(call.out.data + row * call.out.pitch);
+    const auto at = [&](const Tile& tile, int64_t column) {
+      return reinterpret_cast<const In*>(tile.data + row * tile.pitch)[tile.repeated ? 0 : column];
+    };
+    for (int64_t column = 0; column < call.columns; ++column) {
+      if constexpr (Operands == 1) {
+        out[column] = F(at(call.in[0], column));
+      } else {
+        out[column] = F(at(call.in[0], column), at(call.in[1], column));
+      }
+    }
+  }
+}
+
+// The entries of this build's table.
+Primitive find_map(Fn fn, DType type);
+Primitive find_math(Fn fn, DType type);
+Primitive find_convert(DType from, DType to);
+Primitive find_copy(int size);
+Primitive find_fold_rows(Fn fn, DType type);
+Primitive find_fold_columns(Fn fn, DType type);
+void move(int size, Grid to, Grid from, int64_t rows, int64_t columns);
+void multiply(const Block& block);
+float exponentiate(float* row, int64_t count, float scale, const float* mask);
+
+}  // namespace kilnrt::cpu::KILNRT_ISA
