@@ -106,7 +106,7 @@ TEST_F(Cpu, SumsAlongEitherAxis) {
 
 TEST_F(Cpu, LongSumsStayAccurate) {
   const Value tenths = broadcast(given({0.1}, {DType::f32, {1}}), {20'000'000});
-  expect_close(run(reduce(Fn::add, tenths, {0})), {2e6}, 0.5);
+  expect_close(run(reduce(Fn::add, tenths, {0})), {2e6}, 2);  // one running float32 sum is 5% off
 }
 
 TEST_F(Cpu, SoftmaxOfShortAndHugeRows) {

@@ -19,8 +19,9 @@ Dependence::Dependence(const Kernel& kernel) {
   };
   parallel_ = enrol(kernel.axes);
   row_ = enrol(kernel.row);
+  for (const Node& node : kernel.nodes) enrol(node.axes);
   for (const Node& node : kernel.nodes) {
-    const AxisSet folded = node.kind == Node::Kind::reduce ? row_ : enrol(node.axes);
+    const AxisSet folded = node.kind == Node::Kind::reduce ? row_ : of_shape(node.axes);
     AxisSet axes;
     if (node.kind == Node::Kind::let) {
       lets_[node.index] = static_cast<int>(nodes_.size());
