@@ -10,12 +10,15 @@
 
 namespace kilnrt {
 
+class Scope;
+class Tensor;
+
 // What a name in the graph stands for: None, a tensor, a Python number, a list or an attribute.
 struct Datum {
   enum class Kind : uint8_t { none, tensor, boolean, integer, real, string, dtype, list, graph };
 
   Datum() = default;
-  Datum(Value tensor) : kind(tensor ? Kind::tensor : Kind::none), value(tensor) {}
+  Datum(Value value) : kind(value ? Kind::tensor : Kind::none), value(value) {}
   Datum(const Values& tensors) : kind(Kind::list), items(tensors.begin(), tensors.end()) {}
   Datum(Expr integer) : kind(Kind::integer), integer(std::move(integer)) {}
   static Datum boolean(Expr holds);
@@ -38,9 +41,8 @@ struct Datum {
   DType dtype = DType::f32;
   std::vector<Datum> items;
   const aten::Graph* graph = nullptr;
+  Tensor* tensor = nullptr;  // where a tensor argument lives, for operators that write to it
 };
-
-class Scope;
 
 // A missing argument and None are alike: both give the fallback, or an error where there is none.
 // An argument that the converter never asks for makes the node unsupported, so none is silently dropped.
@@ -87,6 +89,8 @@ class Call {
   const aten::Meta* recorded(size_t position) const;
   const aten::Meta* recorded_result(size_t index = 0) const;
   DType result_dtype(size_t index = 0) const;
+  // The sizes of the first result's last axes, in the often simpler form that tracing recorded.
+  Shape settled(Shape sizes) const;
 
   // For operators that change an argument other than by the in-place naming rule.
   void write(Name name, Value value) const;
@@ -94,18 +98,21 @@ class Call {
 
   // The same call with another first argument, which may belong to another network.
   Call with_self(Value self) const;
+  // The same call with `change` applied to each tensor argument. It gives `result` for result_dtype.
+  Call with_tensors(const std::function<Value(Value)>& change, std::optional<DType> result) const;
   // The name of an argument that was never asked for, if there is one.
   std::optional<std::string> unread() const;
 
  private:
-  int find(Name name) const;
+  const Datum& required(Name name) const;
 
   Network* network_;
   const aten::Node* node_;
   std::vector<Datum> arguments_;
   const aten::Graph* graph_;
   Scope* scope_;
-  mutable std::vector<bool> read_;
+  std::optional<DType> result_dtype_;
+  std::shared_ptr<std::vector<bool>> read_;  // shared with the copies
 };
 
 // A tensor or a number as a value of `dtype`.

@@ -12,6 +12,8 @@ Axes last_axes(int rank, int count);
 // shape[begin:end], as in Python.
 Shape sub_shape(const Shape& shape, int begin, std::optional<int> end = {});
 Shape operator+(Shape a, const Shape& b);
+// An argument that has an entry for each of `rank` axes, or one for all.
+Shape per_axis(const Call& c, Call::Name name, int rank, const Shape& fallback);
 
 // `if_true` where the condition is 1, else `if_false`.
 Expr choose(const Expr& condition, const Expr& if_true, const Expr& if_false);
@@ -27,6 +29,8 @@ Value is_nan(Value x);
 Value wrap_indices(Value index, const Expr& size);
 // x with `part` in the place of slice(x, axis, start, part.size(axis), step).
 Value replace_slice(Value x, int axis, const Expr& start, Value part, const Expr& step = 1);
+// x with `part` in the place of view(x). The view must work on values of any network and dtype.
+Value replace_view(Value x, const std::function<Value(Value)>& view, Value part);
 // A new size that has the value of the one-element integer tensor `x`, at run time.
 Expr size_from(Value x, Range range = {});
 

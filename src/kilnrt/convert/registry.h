@@ -19,6 +19,8 @@ struct Row {
   Converter convert;
   // Whether the results share the first argument's memory. Writes to them then reach the argument.
   bool (*is_view)(const Call&) = nullptr;
+  // Whether the first argument stands for all the memory that it is a view of, as a flat tensor.
+  bool sees_storage = false;
 };
 
 using Rows = std::vector<Row>;
@@ -40,12 +42,21 @@ Match find_converter(const std::string& target);
 // clang-format off
 #define KILNRT_FAMILIES(X) \
   X(activation) \
+  X(binary) \
   X(contraction) \
+  X(control) \
+  X(creation) \
   X(cumulative) \
   X(group_norm) \
+  X(indexing) \
+  X(joining) \
   X(loss) \
+  X(normalization) \
+  X(numbers) \
   X(padding) \
   X(pointwise) \
+  X(pooling) \
+  X(products) \
   X(random) \
   X(rearrange) \
   X(recurrent) \
@@ -56,7 +67,8 @@ Match find_converter(const std::string& target);
   X(sorting) \
   X(special) \
   X(transformer) \
-  X(unary)
+  X(unary) \
+  X(views)
 // clang-format on
 
 #define KILNRT_DECLARE(family) Rows family##_converters();

@@ -94,8 +94,8 @@ struct Program {
   std::vector<aten::Output> outputs;  // likewise
   std::map<std::string, aten::Weight> weights;
 
-  // Conditions on the inputs' sizes that tracing assumed, with PyTorch's wording of each.
-  std::vector<std::pair<Expr, std::string>> assumptions;
+  // Asserts the conditions on sizes that tracing assumed. It has the graph's inputs and no outputs.
+  aten::Graph assumptions;
 
   // How the flat inputs and outputs nest: PyTorch's serialized pytree specs, which are JSON.
   std::string in_spec, out_spec;

@@ -1,0 +1,84 @@
+#include "kilnrt/convert/registry.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "kilnrt/convert/convert.h"
+
+namespace kilnrt {
+namespace {
+
+class Registry {
+ public:
+  Registry() {
+#define KILNRT_ADD(family) add_family(family##_converters());
+    KILNRT_FAMILIES(KILNRT_ADD)
+#undef KILNRT_ADD
+  }
+
+  void add(Row row, bool may_replace) {
+    const auto shared = std::make_shared<const Row>(std::move(row));
+    const std::scoped_lock lock(mutex_);
+    std::istringstream names(shared->operators);
+    for (std::string name; names >> name;) {
+      const size_t colons = name.find("::");
+      const std::string key = colons == std::string::npos ? "aten." + name : name.replace(colons, 2, ".");
+      require(rows_.insert_or_assign(key, shared).second || may_replace, key, " has two converters");
+    }
+  }
+
+  std::shared_ptr<const Row> find(const std::string& name, const std::string& overload) {
+    const std::scoped_lock lock(mutex_);
+    auto found = rows_.find(name + overload);
+    if (found == rows_.end()) found = rows_.find(name);
+    return found == rows_.end() ? nullptr : found->second;
+  }
+
+  std::vector<std::string> names() {
+    const std::scoped_lock lock(mutex_);
+    std::vector<std::string> names;
+    names.reserve(rows_.size());
+    for (const auto& [name, row] : rows_) names.push_back(name);
+    return names;
+  }
+
+ private:
+  void add_family(Rows rows) {
+    for (Row& row : rows) add(std::move(row), false);
+  }
+
+  std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<const Row>> rows_;
+};
+
+Registry& registry() {
+  static Registry instance;
+  return instance;
+}
+
+}  // namespace
+
+void register_converter(Row row) { registry().add(std::move(row), true); }
+
+std::vector<std::string> supported_operators() { return registry().names(); }
+
+Match find_converter(const std::string& target) {
+  const size_t dot = std::ranges::count(target, '.') < 2 ? target.size() : target.rfind('.');
+  const std::string name = target.substr(0, dot);
+  const std::string overload = target.substr(dot);
+  if (auto row = registry().find(name, overload)) return {row};
+  if (!name.starts_with("aten.")) return {};
+
+  constexpr std::string_view augmented = "aten.__i", copy = "_copy";
+  if (name.starts_with(augmented)) {
+    return {.row = registry().find("aten.__" + name.substr(augmented.size()), overload), .in_place = true};
+  }
+  if (name.ends_with("_")) return {.row = registry().find(name.substr(0, dot - 1), overload), .in_place = true};
+  if (name.ends_with(copy)) {
+    const auto row = registry().find(name.substr(0, dot - copy.size()), overload);
+    if (row && row->is_view != nullptr) return {.row = row, .copies = true};
+  }
+  return {};
+}
+
+}  // namespace kilnrt

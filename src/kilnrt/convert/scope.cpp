@@ -1,0 +1,244 @@
+#include "kilnrt/convert/scope.h"
+
+#include "kilnrt/convert/common.h"
+#include "kilnrt/convert/precision.h"
+
+namespace kilnrt {
+namespace {
+
+using aten::Argument;
+using Names = std::unordered_map<std::string, Datum>;
+
+Datum look_up(const Argument& argument, const aten::Graph& graph, const Names& names) {
+  if (argument.kind == Argument::Kind::list) {
+    Datum list = Values();
+    for (const Argument& item : argument.items) list.items.push_back(look_up(item, graph, names));
+    return list;
+  }
+  if (argument.kind != Argument::Kind::name) return datum_of(argument);
+
+  const auto found = names.find(argument.text);
+  if (found == names.end() || found->second.kind == Datum::Kind::none) {
+    const auto meta = graph.values.find(argument.text);
+    require<FormatError>(found != names.end(), "the graph uses ", argument.text, " without defining it");
+    const bool explained = meta != graph.values.end() && !meta->second.unsupported.empty();
+    if (explained) refuse(meta->second.unsupported, " is not supported");
+    refuse("it needs ", argument.text, ", an auxiliary result that KilnRT does not compute");
+  }
+  Datum datum = found->second;
+  if (datum.tensor != nullptr) datum.value = datum.tensor->read();
+  return datum;
+}
+
+const std::vector<Argument>& flat_results(const aten::Node& node) {
+  const bool is_list = node.results.size() == 1 && node.results[0].kind == Argument::Kind::list;
+  return is_list ? node.results[0].items : node.results;
+}
+
+Datum item_of(const Datum& result, size_t index) {
+  if (result.kind != Datum::Kind::list) return index == 0 ? result : Datum();
+  return index < result.items.size() ? result.items[index] : Datum();
+}
+
+// `x`, with sizes that are known to be equal to its own.
+Value restate(Value x, const Shape& shape) {
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (x.size(axis) != shape.at(axis)) x = slice(x, axis, 0, shape[axis]);
+  }
+  return x;
+}
+
+size_t complexity(const Expr& e) {
+  size_t total = 0;
+  for (const Expr::Term& term : e.terms()) {
+    ++total;
+    if (term.factor.is_symbol()) continue;
+    for (const Expr& operand : term.factor.operands()) total += complexity(operand);
+  }
+  return total;
+}
+
+}  // namespace
+
+Datum datum_of(const Argument& argument) {
+  Datum datum;
+  switch (argument.kind) {
+    case Argument::Kind::boolean: return Datum::boolean(argument.number.as_int());
+    case Argument::Kind::integer: return Expr(argument.number.as_int());
+    case Argument::Kind::real: return Datum::real(argument.number.as_double());
+    case Argument::Kind::unsupported: refuse(argument.text, " is not supported");
+    case Argument::Kind::string: datum.kind = Datum::Kind::string; break;
+    case Argument::Kind::dtype: datum.kind = Datum::Kind::dtype; break;
+    case Argument::Kind::graph: datum.kind = Datum::Kind::graph; break;
+    default: break;
+  }
+  datum.text = argument.text;
+  datum.dtype = argument.dtype;
+  datum.graph = argument.graph.get();
+  return datum;
+}
+
+Scope::Scope(const Scope& parent, Network& network)
+    : autocast(parent.autocast), conversion_(parent.conversion_), network_(network), sizes_(parent.sizes_) {}
+
+Datum Scope::own(Value value, const aten::Meta* meta) {
+  Datum datum = value;
+  datum.tensor = &tensors_.emplace_back(value, meta);
+  return datum;
+}
+
+std::optional<Expr> Scope::known(const aten::Meta::Size& recorded) const {
+  if (!recorded || recorded->is_constant()) return recorded;
+  for (const Expr& symbol : symbols_of(*recorded)) {
+    if (!sizes_.contains(symbol)) return {};
+  }
+  return substitute(*recorded, sizes_);
+}
+
+Expr Scope::settle(const Expr& ours, const aten::Meta::Size& recorded) {
+  if (recorded && recorded->is_symbol()) sizes_.try_emplace(*recorded, ours);
+  const std::optional<Expr> theirs = known(recorded);
+  if (!theirs || *theirs == ours) return ours;
+  refuse_unless(!(ours - *theirs).is_constant(), "KilnRT computes a size of ", ours, " where PyTorch has ", *theirs);
+  network_.guard(equal(ours, *theirs), str("the model was exported for inputs where ", ours, " is ", *theirs));
+  return complexity(*theirs) <= complexity(ours) ? *theirs : ours;
+}
+
+Datum Scope::stand_in(const aten::Meta& meta) {
+  const auto size_for = [this](const aten::Meta::Size& recorded, Range range) {
+    if (const auto size = known(recorded)) return *size;
+    return settle(size_from(input(network_, "", {DType::i64, {}}), recorded ? recorded->range() : range), recorded);
+  };
+  if (!meta.unsupported.empty()) return {};
+  if (meta.kind == aten::Meta::Kind::integer) return size_for(meta.value, {});
+  if (meta.kind == aten::Meta::Kind::boolean) return Datum::boolean(size_for({}, {0, 1}));
+  if (meta.kind == aten::Meta::Kind::real) return Datum::real(input(network_, "", {DType::f64, {}}));
+  Shape shape;
+  for (const aten::Meta::Size& size : meta.sizes) shape.push_back(size_for(size, {.min = 0}));
+  return own(input(network_, "", {meta.dtype, shape}), &meta);
+}
+
+// Makes a wrong converter an error, where it would have been a wrong answer.
+Datum Scope::conform(Datum datum, const aten::Meta* meta) {
+  if (meta == nullptr) return datum;
+  if (meta->kind != aten::Meta::Kind::tensor) {
+    refuse_unless(datum.is_number(), "KilnRT computes a tensor where PyTorch has a number");
+    if (meta->kind == aten::Meta::Kind::integer) return settle(datum.integer, meta->value);
+    return datum;
+  }
+  refuse_unless(datum.kind == Datum::Kind::tensor, "KilnRT computes a number where PyTorch has a tensor");
+  const Value x = datum.value;
+  refuse_unless(meta->unsupported.empty(), meta->unsupported, " is not supported");
+  refuse_unless(x.dtype() == meta->dtype && x.rank() == meta->sizes.size(), "KilnRT computes ", x.type(),
+                " where PyTorch has ", meta->dtype, " of rank ", meta->sizes.size());
+  Shape shape;
+  for (int axis = 0; axis < x.rank(); ++axis) shape.push_back(settle(x.size(axis), meta->sizes[axis]));
+  datum.value = restate(x, shape);
+  return datum;
+}
+
+Datum Scope::storage_of(const Datum& datum) {
+  if (datum.tensor == nullptr) refuse("its first argument must be a tensor");
+  Tensor& owner = datum.tensor->owner();
+  const std::optional<Axes> order = owner.storage() != nullptr ? memory_order(*owner.storage()) : std::nullopt;
+  if (!order) refuse("it addresses the memory of a tensor whose elements are not dense");
+  const auto view = [order = *order](Value x) { return flatten(permute(x, order)); };
+  Datum storage = view(owner.read());
+  storage.tensor = &tensors_.emplace_back(owner, view, storage.value);
+  return storage;
+}
+
+Datum Scope::apply(const Row& row, const Call& call) const {
+  if (call.node().target.starts_with("higher_order.")) return row.convert(call);
+  if (autocast) return convert_autocast(row, call);
+  if (conversion_.options.precision) return convert_narrowed(row, call, *conversion_.options.precision);
+  return row.convert(call);
+}
+
+// Gives a result its place in memory.
+Datum Scope::result(const Match& match, const std::shared_ptr<const Call>& call, size_t index, Datum datum) {
+  const aten::Meta* meta = call->recorded_result(index);
+  if (datum.kind == Datum::Kind::none) return datum;
+  if (datum.kind != Datum::Kind::tensor) return conform(datum, meta);
+  // A region hands on the very tensors that its graph gave.
+  if (datum.tensor != nullptr && call->node().target.starts_with("higher_order.")) return datum;
+
+  const bool is_view = match.row->is_view != nullptr && !match.copies && match.row->is_view(*call);
+  if (is_view) {
+    datum = conform(datum, meta);
+    const auto view = [row = match.row, call, index, shape = datum.value.shape()](Value parent) {
+      return restate(item_of(row->convert(call->with_self(parent)), index).value, shape);
+    };
+    if (call->at(0).tensor == nullptr) refuse("its first argument must be a tensor");
+    datum.tensor = &tensors_.emplace_back(*call->at(0).tensor, view, datum.value);
+    return datum;
+  }
+
+  Datum target = match.in_place ? call->at(0) : (*call)["out"];
+  if (target.tensor == nullptr) {
+    refuse_unless(!match.in_place, "its first argument must be a tensor");
+    return own(conform(datum, meta).value, meta);
+  }
+  const Value value = conform(cast(datum.value, target.value.dtype()), meta).value;
+  // An `out` of another shape is given new memory.
+  if (!match.in_place && value.shape() != target.value.shape()) return own(value, meta);
+  target.tensor->write(value);
+  return target;
+}
+
+void Scope::convert(const aten::Node& node, const Match& match, const aten::Graph& graph, Names& names) {
+  refuse_unless(match.row != nullptr, "there is no converter for it");
+  std::vector<Datum> arguments;
+  arguments.reserve(node.arguments.size());
+  for (const auto& [name, argument] : node.arguments) arguments.push_back(look_up(argument, graph, names));
+  if (match.row->sees_storage) arguments.at(0) = storage_of(arguments.at(0));
+
+  const auto call = std::make_shared<const Call>(network_, node, std::move(arguments), graph, this);
+  const Datum converted = apply(*match.row, *call);
+  call->ignore({"out"});
+  if (match.in_place) call->at(0);
+  if (const auto name = call->unread()) refuse("argument '", *name, "' is not supported");
+
+  const std::vector<Argument>& results = flat_results(node);
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (results[i].kind == Argument::Kind::name) names[results[i].text] = result(match, call, i, item_of(converted, i));
+  }
+}
+
+std::vector<Datum> Scope::run(const aten::Graph& graph, std::vector<Datum> inputs, bool outermost) {
+  refuse_unless(inputs.size() == graph.inputs.size(), "a graph takes ", graph.inputs.size(), " inputs, not ",
+                inputs.size());
+  Names names;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (graph.inputs[i].kind == Argument::Kind::name) names[graph.inputs[i].text] = std::move(inputs[i]);
+  }
+
+  const std::shared_ptr<const Origin> outer = network_.origin;
+  for (const aten::Node& node : graph.nodes) {
+    if (outermost) conversion_.position = static_cast<int>(&node - graph.nodes.data());
+    network_.origin = std::make_shared<Origin>(Origin{node.name, node.target, node.source});
+    const Match match = find_converter(node.target);
+    try {
+      convert(node, match, graph, names);
+    } catch (const FormatError&) {
+      throw;
+    } catch (const std::bad_alloc&) {
+      throw;
+    } catch (const std::exception& error) {
+      conversion_.refused.push_back({*network_.origin, error.what(), conversion_.position, match.row != nullptr});
+      for (const Argument& result : flat_results(node)) {
+        const auto meta = graph.values.find(result.text);
+        names[result.text] = meta == graph.values.end() ? Datum() : stand_in(meta->second);
+      }
+    }
+  }
+  network_.origin = outer;
+  if (outermost) conversion_.position = -1;
+
+  std::vector<Datum> outputs;
+  outputs.reserve(graph.outputs.size());
+  for (const Argument& output : graph.outputs) outputs.push_back(look_up(output, graph, names));
+  return outputs;
+}
+
+}  // namespace kilnrt

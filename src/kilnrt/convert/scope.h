@@ -1,0 +1,59 @@
+// Walks a graph, and converts its nodes into one network.
+#pragma once
+
+#include <deque>
+
+#include "kilnrt/convert/aliasing.h"
+#include "kilnrt/convert/convert.h"
+#include "kilnrt/convert/registry.h"
+
+namespace kilnrt {
+
+// What the scopes of one program share.
+struct Conversion {
+  ConvertOptions options;
+  std::vector<UnsupportedNode> refused;
+  int position = -1;  // of the outermost node being converted
+};
+
+class Scope {
+ public:
+  Scope(Conversion& conversion, Network& network) : conversion_(conversion), network_(network) {}
+  // For a nested network, which sees the sizes of `parent`.
+  Scope(const Scope& parent, Network& network);
+
+  // The graph's outputs. A node that cannot be converted is noted, and new inputs stand in for its results.
+  std::vector<Datum> run(const aten::Graph& graph, std::vector<Datum> inputs, bool outermost = false);
+
+  // A tensor that owns its memory.
+  Datum own(Value value, const aten::Meta* meta = nullptr);
+  // Something of the recorded type, to go on with where there is no real value.
+  Datum stand_in(const aten::Meta& meta);
+
+  // A recorded size in the network's symbols, if they are all known by now.
+  std::optional<Expr> known(const aten::Meta::Size& recorded) const;
+  // Says that `ours` is the size recorded, and returns the simpler of the two. It learns what a recorded
+  // symbol stands for, and guards against any difference that tracing assumed away.
+  Expr settle(const Expr& ours, const aten::Meta::Size& recorded);
+
+  bool autocast = false;
+
+ private:
+  using Names = std::unordered_map<std::string, Datum>;
+
+  void convert(const aten::Node& node, const Match& match, const aten::Graph& graph, Names& names);
+  Datum apply(const Row& row, const Call& call) const;
+  Datum result(const Match& match, const std::shared_ptr<const Call>& call, size_t index, Datum datum);
+  Datum conform(Datum datum, const aten::Meta* meta);
+  Datum storage_of(const Datum& datum);
+
+  Conversion& conversion_;
+  Network& network_;
+  std::deque<Tensor> tensors_;
+  ExprMap<Expr> sizes_;
+};
+
+// What a constant argument stands for.
+Datum datum_of(const aten::Argument& argument);
+
+}  // namespace kilnrt

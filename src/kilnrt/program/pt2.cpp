@@ -1,0 +1,211 @@
+// The .pt2 archive, and the files that get mistaken for one.
+#include <zip.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <set>
+
+#include "kilnrt/base/error.h"
+#include "kilnrt/program/limits.h"
+#include "kilnrt/program/serialized.h"
+
+namespace kilnrt {
+namespace {
+
+using namespace std::string_view_literals;
+
+constexpr std::string_view how_to_export =
+    "KilnRT reads what torch.export.save(torch.export.export(model, inputs), \"model.pt2\") writes in PyTorch 2.9 "
+    "or later";
+
+[[noreturn]] void foreign(std::string_view what) { fail<FormatError>("it is ", what, ". ", how_to_export); }
+
+// What a file that libzip cannot open is, going by its first bytes.
+[[noreturn]] void explain_non_archive(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  require(file.is_open(), "cannot open ", path, ": ", std::strerror(errno));
+  std::array<char, 64> buffer{};
+  file.read(buffer.data(), buffer.size());
+  require(!file.bad(), "cannot read ", path, ": ", std::strerror(errno));
+  const std::string_view head(buffer.data(), file.gcount());
+
+  if (head.empty()) foreign("empty");
+  if (head.starts_with("PK")) fail<FormatError>("the archive is cut short or damaged; copy or save it again");
+  if (head.starts_with("version https://git-lfs")) foreign("a Git LFS pointer, whose file git lfs pull fetches");
+  if (head.starts_with("\x93NUMPY")) foreign("a NumPy array");
+  if (head.starts_with("GGUF")) foreign("a GGUF file");
+  if (head.size() > 10 && head.substr(8, 2) == "{\"") foreign("a safetensors file, which has weights but no graph");
+  if (head.starts_with("\x80")) foreign("a pickle, such as a state dict from an old torch.save");
+  // An ONNX model starts with its small version number, as protobuf field 1, and goes on with another field.
+  if (head.size() > 2 && head[0] == 8 && head[1] > 0 && head[1] < 32 &&
+      "\x12\x1a\x22\x28\x32\x3a\x42"sv.find(head[2]) != std::string_view::npos) {
+    foreign("an ONNX model");
+  }
+  foreign("not a zip archive");
+}
+
+class Archive {
+ public:
+  explicit Archive(const std::string& path) : zip_(zip_open(path.c_str(), ZIP_RDONLY, nullptr), zip_discard) {
+    if (!zip_) explain_non_archive(path);
+    for (zip_int64_t i = 0; i < zip_get_num_entries(zip_.get(), 0); ++i) {
+      const char* raw = zip_get_name(zip_.get(), i, ZIP_FL_ENC_GUESS);
+      std::string name = str("/", raw == nullptr ? "" : raw);
+      std::ranges::replace(name, '\\', '/');
+      if (name.starts_with("/__MACOSX/")) continue;
+      require<FormatError>(entries_.emplace(name, i).second, "the archive holds ", name.substr(1), " twice");
+    }
+  }
+
+  // The entries' names, each after a slash.
+  const std::map<std::string, zip_int64_t>& entries() const { return entries_; }
+  bool has(const std::string& name) const { return entries_.contains(name); }
+
+  // The folder that holds `name`, at any depth.
+  std::optional<std::string> folder_of(std::string_view name) const {
+    for (const auto& [entry, index] : entries_) {
+      if (entry.ends_with(name)) return entry.substr(0, entry.size() - name.size());
+    }
+    return {};
+  }
+
+  uint64_t size_of(const std::string& name) const {
+    zip_stat_t stat;
+    require<FormatError>(has(name), "the archive lacks ", name.substr(1));
+    if (zip_stat_index(zip_.get(), entries_.at(name), 0, &stat) != 0) damaged(name, zip_strerror(zip_.get()));
+    if (stat.comp_method == ZIP_CM_STORE && stat.encryption_method == ZIP_EM_NONE && stat.size != stat.comp_size) {
+      damaged(name, "its sizes disagree");
+    }
+    return stat.size;
+  }
+
+  Bytes read(const std::string& name) const {
+    const uint64_t size = size_of(name);
+    const std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file(zip_fopen_index(zip_.get(), entries_.at(name), 0),
+                                                                 zip_fclose);
+    if (!file) damaged(name, zip_strerror(zip_.get()));
+    // Asking for a byte more takes libzip to the end, where it compares the checksum.
+    const std::shared_ptr<void> memory = allocate_host(size + 1);
+    constexpr uint64_t piece = 1 << 20;
+    uint64_t done = 0;
+    for (zip_int64_t count = 1; count != 0 && done <= size; done += count) {
+      count = zip_fread(file.get(), static_cast<char*>(memory.get()) + done, std::min(piece, size + 1 - done));
+      if (count < 0) damaged(name, zip_file_strerror(file.get()));
+    }
+    if (done != size) damaged(name, "its length is wrong");
+    return {memory, size};
+  }
+
+  std::string read_text(const std::string& name) const {
+    require<FormatError>(size_of(name) <= aten::limits::json_bytes, name.substr(1), " is larger than ",
+                         aten::limits::json_bytes >> 20, " MiB, the limit");
+    const Bytes bytes = read(name);
+    return {static_cast<const char*>(bytes.data.get()), bytes.size};
+  }
+
+ private:
+  [[noreturn]] static void damaged(const std::string& name, const char* why) {
+    fail<FormatError>("cannot read ", name.substr(1), " in the archive: ", why);
+  }
+
+  std::unique_ptr<zip_t, void (*)(zip_t*)> zip_;
+  std::map<std::string, zip_int64_t> entries_;
+};
+
+[[noreturn]] void explain_other_archive(const Archive& archive) {
+  if (archive.folder_of("/constants.pkl")) foreign("a TorchScript file");
+  if (archive.folder_of("/data.pkl")) foreign("a state dict or another pickle from torch.save, with no graph");
+  if (archive.folder_of("/serialized_exported_program.json")) foreign("an export from PyTorch 2.7 or older");
+  if (archive.folder_of(".pt2")) foreign("a zip archive with a .pt2 file inside, which must be unpacked first");
+  if (archive.folder_of(".npy")) foreign("an archive of NumPy arrays");
+  foreign("a zip archive with no exported program");
+}
+
+// The name of the one program under `root`/models, or "model" if that is among several.
+std::string model_name(const Archive& archive, const std::string& root) {
+  const std::string folder = root + "/models/";
+  constexpr std::string_view ending = ".json";
+  if (archive.has(folder + "model.json")) return "model";
+  std::vector<std::string> names;
+  bool compiled = false;
+  for (const auto& [entry, index] : archive.entries()) {
+    compiled = compiled || entry.starts_with(root + "/data/aotinductor/");
+    if (!entry.starts_with(folder) || !entry.ends_with(ending)) continue;
+    names.push_back(entry.substr(folder.size(), entry.size() - folder.size() - ending.size()));
+  }
+  if (names.empty()) foreign(compiled ? "an AOTInductor package, with no graph" : "an archive with no graph");
+  if (names.size() > 1) foreign(str("a package of several programs (", join(names), ")"));
+  return names[0];
+}
+
+std::map<std::string, aten::Weight> read_weights(const Archive& archive, const std::string& root,
+                                                 const std::string& model, const Program& program) {
+  std::set<std::string> wanted;
+  for (const aten::Input& input : program.inputs) wanted.insert(input.weight);
+
+  std::vector<aten::Payload> payloads;
+  std::map<std::string, Bytes> files;
+  uint64_t total = 0;
+  for (const char* kind : {"weights", "constants"}) {
+    const std::string folder = str(root, "/data/", kind, "/");
+    for (aten::Payload& payload : aten::parse_payloads(archive.read_text(str(folder, model, "_", kind, "_config.json")))) {
+      const std::string& name = payload.weight.name;
+      if (!wanted.contains(name)) continue;
+      require<UnsupportedError>(!payload.pickled, "weight ", name,
+                                " is a tensor subclass, saved as a pickle, and KilnRT reads no pickles");
+      payload.file = folder + payload.file;
+      const uint64_t size = archive.size_of(payload.file);
+      if (files.try_emplace(payload.file).second) total += std::min(size, aten::limits::weight_bytes + 1);
+      require<FormatError>(total <= aten::limits::weight_bytes, "the weights take more than ",
+                           aten::limits::weight_bytes >> 30, " GiB, the limit");
+      const uint64_t span = aten::span_of(payload.weight);
+      if (span == 0) payload.offset = 0;
+      require<FormatError>(span <= size && payload.offset >= 0 &&
+                               payload.offset <= (size - span) / size_of(payload.weight.dtype),
+                           "the archive holds too little data for weight ", name,
+                           size == 0 ? "; was the model exported with fake or meta tensors?" : "");
+      payloads.push_back(std::move(payload));
+    }
+  }
+
+  for (auto& [name, bytes] : files) bytes = archive.read(name);
+  aten::WeightStore store;
+  for (aten::Payload& payload : payloads) {
+    const Bytes& bytes = files[payload.file];
+    payload.weight.data = static_cast<const char*>(bytes.data.get()) + payload.offset * size_of(payload.weight.dtype);
+    store.add(payload.weight, bytes);
+  }
+  return std::move(store).finish();
+}
+
+Program read_archive(const std::string& path) {
+  const Archive archive(path);
+  const std::optional<std::string> root = archive.folder_of("/archive_format");
+  if (!root) explain_other_archive(archive);
+  const std::string model = model_name(archive, *root);
+  if (archive.has(str(*root, "/data/weights/", model, ".pt"))) {
+    foreign("an export from PyTorch 2.8, whose weights are a pickle");
+  }
+  const std::string order = *root + "/byteorder";
+  require<FormatError>(!archive.has(order) || archive.read_text(order) == "little",
+                       "it was saved on a big-endian machine");
+
+  Program program = aten::parse_program(archive.read_text(str(*root, "/models/", model, ".json")));
+  program.weights = read_weights(archive, *root, model, program);
+  return program;
+}
+
+}  // namespace
+
+Program read_pt2(const std::string& path) {
+  try {
+    return read_archive(path);
+  } catch (const FormatError& error) {
+    fail<FormatError>(path, ": ", error.what());
+  }
+}
+
+}  // namespace kilnrt

@@ -1,0 +1,44 @@
+// PyTorch's JSON, for the readers of files and of memory.
+#pragma once
+
+#include "kilnrt/program/read.h"
+
+namespace kilnrt::aten {
+
+// The program without its weights.
+Program parse_program(std::string_view json);
+
+// An entry in the index of an archive's weights or constants.
+struct Payload {
+  HostWeight weight;  // without data
+  std::string file;
+  int64_t offset = 0;  // in elements
+  bool pickled = false;
+};
+
+// Tensors of a type that no network can hold are left out.
+std::vector<Payload> parse_payloads(std::string_view json);
+
+// Copies weights into dense memory, or shares the memory that they are in.
+class WeightStore {
+ public:
+  // If there is an `owner`, the weight lies within it.
+  void add(const HostWeight& weight, const Bytes& owner = {});
+  std::map<std::string, Weight> finish() &&;
+
+ private:
+  struct Placed {
+    HostWeight source;
+    uint64_t span;
+    std::vector<std::string> names;  // of those tied to it
+    Weight weight;
+  };
+
+  std::multimap<uintptr_t, Placed> by_address_;
+  uint64_t total_ = 0;
+};
+
+// The bytes from a weight's first element to the end of its last. Throws FormatError beyond the limits.
+uint64_t span_of(const HostWeight& weight);
+
+}  // namespace kilnrt::aten

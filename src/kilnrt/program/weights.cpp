@@ -1,0 +1,126 @@
+#include <algorithm>
+#include <cstring>
+
+#include "kilnrt/base/error.h"
+#include "kilnrt/program/limits.h"
+#include "kilnrt/program/serialized.h"
+
+namespace kilnrt {
+namespace aten {
+namespace {
+
+constexpr uintptr_t cache_line = 64;
+
+void require_within_limit(bool holds) {
+  require<FormatError>(holds, "the weights take more than ", limits::weight_bytes >> 30, " GiB, the limit");
+}
+
+// a * b + c, which must be within the limit.
+uint64_t bounded(uint64_t a, uint64_t b, uint64_t c) {
+  require_within_limit(b == 0 || a <= limits::weight_bytes / b);
+  require_within_limit(a * b + c <= limits::weight_bytes);
+  return a * b + c;
+}
+
+bool is_empty(const HostWeight& weight) { return std::ranges::count(weight.sizes, 0) != 0; }
+
+uint64_t dense_size(const HostWeight& weight) {
+  if (is_empty(weight)) return 0;
+  uint64_t size = size_of(weight.dtype);
+  for (const int64_t extent : weight.sizes) size = bounded(size, extent, 0);
+  return size;
+}
+
+// The number of leading axes, after which the elements lie in row-major order.
+size_t strided_axes(const HostWeight& weight) {
+  size_t axes = weight.sizes.size();
+  for (int64_t run = 1; axes > 0 && (weight.sizes[axes - 1] == 1 || weight.strides[axes - 1] == run); --axes) {
+    run *= weight.sizes[axes - 1];
+  }
+  return axes;
+}
+
+Bytes dense_copy(const HostWeight& weight, size_t size) {
+  const std::shared_ptr<void> memory = allocate_host(size);
+  if (size == 0) return {memory, 0};
+  const int64_t element = size_of(weight.dtype);
+  std::vector<int64_t> index(strided_axes(weight));
+  size_t run = element;
+  for (size_t axis = index.size(); axis < weight.sizes.size(); ++axis) run *= weight.sizes[axis];
+
+  int64_t offset = 0;
+  for (size_t done = 0; done < size; done += run) {
+    std::memcpy(static_cast<char*>(memory.get()) + done, static_cast<const char*>(weight.data) + offset * element, run);
+    for (size_t axis = index.size(); axis-- > 0;) {
+      if (++index[axis] < weight.sizes[axis]) {
+        offset += weight.strides[axis];
+        break;
+      }
+      offset -= (weight.sizes[axis] - 1) * weight.strides[axis];
+      index[axis] = 0;
+    }
+  }
+  return {memory, size};
+}
+
+}  // namespace
+
+uint64_t span_of(const HostWeight& weight) {
+  const auto negative = [](int64_t n) { return n < 0; };
+  require<FormatError>(weight.sizes.size() <= limits::rank && weight.sizes.size() == weight.strides.size() &&
+                           std::ranges::none_of(weight.sizes, negative) &&
+                           std::ranges::none_of(weight.strides, negative),
+                       "weight ", weight.name, " has impossible sizes or strides");
+  if (is_empty(weight)) return 0;
+  uint64_t elements = 1;
+  for (size_t i = 0; i < weight.sizes.size(); ++i) elements = bounded(weight.sizes[i] - 1, weight.strides[i], elements);
+  return bounded(elements, size_of(weight.dtype), 0);
+}
+
+void WeightStore::add(const HostWeight& weight, const Bytes& owner) {
+  const uint64_t span = span_of(weight);
+  const auto address = reinterpret_cast<uintptr_t>(weight.data);
+  for (auto [at, end] = by_address_.equal_range(address); span != 0 && at != end; ++at) {
+    const HostWeight& other = at->second.source;
+    if (other.dtype == weight.dtype && other.sizes == weight.sizes && other.strides == weight.strides) {
+      at->second.names.push_back(weight.name);
+      return;
+    }
+  }
+  const uint64_t size = dense_size(weight);
+  total_ = bounded(1, size, total_);
+  const bool usable = owner.data && size != 0 && strided_axes(weight) == 0 && address % cache_line == 0;
+  const Bytes bytes = usable ? Bytes{{owner.data, weight.data}, size} : dense_copy(weight, size);
+  const Type type{weight.dtype, Shape(weight.sizes.begin(), weight.sizes.end())};
+  by_address_.emplace(address, Placed{weight, span, {weight.name}, {type, bytes}});
+}
+
+std::map<std::string, Weight> WeightStore::finish() && {
+  Weight* furthest = nullptr;
+  uintptr_t end = 0;
+  for (auto& [address, placed] : by_address_) {
+    if (placed.span == 0) continue;
+    if (furthest != nullptr && address < end) furthest->overlaps = placed.weight.overlaps = true;
+    if (address + placed.span > end) {
+      end = address + placed.span;
+      furthest = &placed.weight;
+    }
+  }
+  std::map<std::string, Weight> weights;
+  for (const auto& [address, placed] : by_address_) {
+    for (const std::string& name : placed.names) weights[name] = placed.weight;
+  }
+  return weights;
+}
+
+}  // namespace aten
+
+Program read_program(std::string_view json, const std::vector<HostWeight>& weights) {
+  Program program = aten::parse_program(json);
+  aten::WeightStore store;
+  for (const HostWeight& weight : weights) store.add(weight);
+  program.weights = std::move(store).finish();
+  return program;
+}
+
+}  // namespace kilnrt
