@@ -1,0 +1,61 @@
+#include "kilnrt/runtime/folding.h"
+
+#include "kilnrt/base/error.h"
+#include "kilnrt/plan/arena.h"
+
+namespace kilnrt {
+namespace {
+
+using Role = kernel::Buffer::Role;
+
+Memory memory_for(const kernel::Buffer& buffer, Backend& backend) {
+  if (buffer.role == Role::fault) {
+    Memory word = backend.allocate_shared(sizeof(int32_t));
+    *static_cast<int32_t*>(word.get()) = 0;
+    return word;
+  }
+  const size_t size = bytes_of(buffer.type, {});
+  if (buffer.role == Role::constant && size > 0) return backend.upload(buffer.bytes);
+  return backend.allocate(std::max<size_t>(size, 1));
+}
+
+}  // namespace
+
+std::vector<Memory> fold_constants(const Plan& plan, const std::vector<bool>& wanted, Backend& backend) {
+  std::vector<std::vector<kernel::BufferId>> uses;
+  std::vector<size_t> last_use(plan.buffers.size());
+  for (const kernel::Step& step : plan.folding) {
+    std::vector<kernel::BufferId> used = reads_of(step);
+    for (const kernel::BufferId id : writes_of(step)) used.push_back(id);
+    for (const kernel::BufferId id : used) last_use[id] = uses.size();
+    uses.push_back(std::move(used));
+  }
+
+  std::vector<Memory> memory(plan.buffers.size());
+  std::vector<void*> addresses(plan.buffers.size());
+  for (size_t now = 0; now < uses.size(); ++now) {
+    for (const kernel::BufferId id : uses[now]) {
+      if (!memory[id]) memory[id] = memory_for(plan.buffers[id], backend);
+      addresses[id] = memory[id].get();
+    }
+    backend.fold(plan, plan.folding[now], addresses);
+    for (const kernel::BufferId id : uses[now]) {
+      if (last_use[id] == now && !wanted[id] && plan.buffers[id].role != Role::fault) memory[id].reset();
+    }
+  }
+  backend.wait(nullptr);
+
+  for (size_t id = 0; id < memory.size(); ++id) {
+    const kernel::Buffer& buffer = plan.buffers[id];
+    if (buffer.role == Role::fault && memory[id]) {
+      const int32_t fault = *static_cast<const int32_t*>(memory[id].get());
+      if (fault != 0) fail<InputError>(plan.fault_messages.at(fault - 1), " (among the model's constants)");
+      memory[id].reset();
+    }
+    const bool is_constant = buffer.role == Role::constant || buffer.role == Role::folded;
+    if (is_constant && wanted[id] && !memory[id]) memory[id] = memory_for(buffer, backend);
+  }
+  return memory;
+}
+
+}  // namespace kilnrt

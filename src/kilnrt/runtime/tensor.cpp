@@ -1,0 +1,34 @@
+#include "kilnrt/runtime/tensor.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "kilnrt/base/bytes.h"
+#include "kilnrt/base/error.h"
+
+namespace kilnrt {
+
+size_t TensorView::bytes() const {
+  if (std::ranges::find(shape, 0) != shape.end()) return 0;
+  int64_t total = size_of(dtype);
+  for (const int64_t size : shape) {
+    if (size < 0 || __builtin_mul_overflow(total, size, &total)) {
+      fail<InputError>("no tensor can have the shape [", join(shape), "]");
+    }
+  }
+  return total;
+}
+
+Tensor Tensor::empty(DType dtype, std::span<const int64_t> shape) {
+  Tensor tensor{dtype, {shape.begin(), shape.end()}};
+  tensor.data = allocate_host(std::max<size_t>(tensor.bytes(), 1));
+  return tensor;
+}
+
+Tensor Tensor::copy_of(DType dtype, const std::vector<int64_t>& shape, const void* elements) {
+  Tensor tensor = empty(dtype, shape);
+  if (tensor.bytes() > 0) std::memcpy(tensor.data.get(), elements, tensor.bytes());
+  return tensor;
+}
+
+}  // namespace kilnrt
