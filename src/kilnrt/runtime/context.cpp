@@ -143,8 +143,7 @@ void* Context::reserve(Block& block, size_t size) {
 }
 
 Launcher& Context::launcher(Frame& frame, const Phase& phase, Sized& sized) {
-  if (!sized.launcher) {
-    if (sized.layout.size > arena_.size) {
+  if (sized.layout.size > arena_.size) {
       // The arena is about to move, and launchers have its address built in.
       for (Frame* each : frames_) {
         for (PhaseCache& cache : each->caches) {
@@ -152,7 +151,6 @@ Launcher& Context::launcher(Frame& frame, const Phase& phase, Sized& sized) {
         }
       }
       reserve(arena_, sized.layout.size);
-    }
   }
   for (size_t i = 0; i < phase.temporaries.size(); ++i) {
     frame.addresses[phase.temporaries[i].buffer] = static_cast<char*>(arena_.memory.get()) + sized.layout.offsets[i];
@@ -214,7 +212,6 @@ void Context::run(std::span<const TensorView> inputs, OutputAllocator& outputs, 
   if (is_remote_) report_fault(" (in an earlier call; this call has not run)", options.stream);
   if (options.seed) random_.seed(*options.seed);
   call_ = options;
-  inputs_ = inputs;
   outputs_ = &outputs;
   copies_back_.clear();
 
@@ -310,25 +307,20 @@ void Context::run_segment(Frame& frame, const Phase& phase, Sized& sized) {
   }
   const std::vector<kernel::Step>& steps = std::get<stage::Segment>(*phase.stage).steps;
   const std::vector<double> times = ready.profile(frame.addresses, call_.stream);
-  for (size_t i = 0; i < steps.size(); ++i) call_.profile->push_back({&steps[i], times.at(i)});
+  for (size_t i = 0; i < steps.size(); ++i) {
+ call_.profile->push_back({kind_of(steps[i]), steps[i].name, times.at(i)});
+}
 }
 
 void Context::run_bind(Frame& frame, const Phase& phase) {
   const auto& [symbol, id] = std::get<stage::Bind>(*phase.stage);
-  const kernel::Buffer& buffer = frame.plan().buffers[id];
   int64_t& value = values_[phase.slot];
-  // A number that the caller gave on the host needs no trip to the device and back.
-  const bool is_argument = &frame == root_.get() && buffer.role == Role::input;
-  if (is_argument && inputs_[buffer.port].place.on_host && !executable_->inputs().is_updated(buffer.port)) {
-    std::memcpy(&value, inputs_[buffer.port].place.data, sizeof value);
-  } else {
-    read(&value, frame.addresses[id], sizeof value);
-  }
+  read(&value, frame.addresses[id], sizeof value);
   const Range range = symbol.range();
   const bool is_low = range.min != -Range::unbounded && value < range.min;
   if (!is_low && value <= range.max) return;
-  fail<InputError>(is_argument ? str("input '", buffer.name, "'") : str("the data-dependent size ", symbol),
-                   ": expected ", is_low ? "at least " : "at most ", is_low ? range.min : range.max, ", got ", value);
+  fail<InputError>("the data-dependent size ", symbol, " must be ", is_low ? "at least " : "at most ",
+                   is_low ? range.min : range.max, ", but is ", value);
 }
 
 void Context::run_if(Frame& frame, const stage::If& branch, PhaseCache& cache) {

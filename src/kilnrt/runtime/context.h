@@ -9,7 +9,8 @@
 namespace kilnrt {
 
 struct StepTime {
-  const kernel::Step* step;
+  std::string_view kind;
+  std::string name;
   double microseconds;
 };
 
@@ -38,7 +39,6 @@ class Context {
   void report_fault(const char* when, Stream stream);
 
   const Executable& executable() const { return *executable_; }
-  size_t arena_size() const { return arena_.size; }
 
  private:
   struct Block {
@@ -83,7 +83,6 @@ class Context {
 
   // Of the call in progress.
   CallOptions call_;
-  std::span<const TensorView> inputs_;
   OutputAllocator* outputs_ = nullptr;
   std::vector<Copy> copies_back_;
 };

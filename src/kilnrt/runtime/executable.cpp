@@ -64,6 +64,12 @@ Symbols symbols_of(const Plan& plan, const Phase& phase, const std::set<BufferId
 
 }  // namespace
 
+std::string_view kind_of(const kernel::Step& step) {
+  constexpr std::string_view kinds[] = {"kernel", "matmul", "convolution", "attention", "scan", "sort"};
+  static_assert(std::size(kinds) == std::variant_size_v<decltype(step.work)>);
+  return kinds[step.work.index()];
+}
+
 std::span<const BufferId> results_of(const Stage& stage) {
   if (const auto* branch = std::get_if<stage::If>(&stage)) return branch->results;
   if (const auto* loop = std::get_if<stage::While>(&stage)) return loop->results;
@@ -162,8 +168,9 @@ void Executable::allocate_state(Schedule& schedule) {
     is_random_ |= buffer.role == Role::seed;
     if (buffer.role != Role::state) continue;
     schedule.resident[id] = backend_->allocate(std::max<size_t>(buffer.bytes.size, 1));
+    if (buffer.bytes.size == 0) continue;
     void* address = schedule.resident[id].get();
-    if (buffer.bytes.size > 0) backend_->copy(address, buffer.bytes.data.get(), buffer.bytes.size, nullptr);
+    backend_->copy(address, buffer.bytes.data.get(), buffer.bytes.size, nullptr);
     states_.push_back({&buffer, address});
   }
 }

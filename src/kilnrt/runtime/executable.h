@@ -73,6 +73,8 @@ class Executable {
   Schedule schedule_;
 };
 
+// "kernel", "matmul", "convolution", "attention", "scan" or "sort".
+std::string_view kind_of(const kernel::Step& step);
 // The buffers that an If or a While gives; none for any other stage.
 std::span<const kernel::BufferId> results_of(const Stage& stage);
 

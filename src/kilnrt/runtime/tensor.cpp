@@ -31,4 +31,10 @@ Tensor Tensor::copy_of(DType dtype, const std::vector<int64_t>& shape, const voi
   return tensor;
 }
 
+std::vector<TensorView> views_of(const std::vector<Tensor>& tensors) {
+  std::vector<TensorView> views;
+  for (const Tensor& tensor : tensors) views.push_back(tensor.view());
+  return views;
+}
+
 }  // namespace kilnrt

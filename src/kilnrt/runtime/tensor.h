@@ -41,6 +41,8 @@ struct Tensor {
   }
 };
 
+std::vector<TensorView> views_of(const std::vector<Tensor>& tensors);
+
 // Gives a call the memory for its results. It is asked once for each, as soon as the size is known.
 class OutputAllocator {
  public:

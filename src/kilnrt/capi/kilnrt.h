@@ -1,0 +1,171 @@
+/* The stable C interface of KilnRT. Later versions add functions, constants and fields at the end of
+ * kilnrt_options; they change nothing that is here.
+ *
+ * Any number of threads may use one engine at once. Text is UTF-8. Text that a function gives back
+ * lasts until the same thread next calls that function. */
+#ifndef KILNRT_CAPI_KILNRT_H
+#define KILNRT_CAPI_KILNRT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum kilnrt_status {
+  KILNRT_OK = 0,
+  KILNRT_ERROR = 1,             /* anything else, such as a missing file or too little memory */
+  KILNRT_UNSUPPORTED_ERROR = 2, /* the model needs something that KilnRT cannot do exactly */
+  KILNRT_INPUT_ERROR = 3,       /* a call's arguments do not fit; the engine stays usable */
+  KILNRT_FORMAT_ERROR = 4       /* a file is damaged, or is of another kind */
+} kilnrt_status;
+
+/* The cause of this thread's last failure. */
+const char* kilnrt_last_error(void);
+const char* kilnrt_version(void);
+
+/* --- Tensors */
+
+enum {
+  KILNRT_BOOL = 0,
+  KILNRT_UINT8 = 1,
+  KILNRT_INT8 = 2,
+  KILNRT_INT16 = 3,
+  KILNRT_INT32 = 4,
+  KILNRT_INT64 = 5,
+  KILNRT_FLOAT16 = 6,
+  KILNRT_BFLOAT16 = 7,
+  KILNRT_FLOAT32 = 8,
+  KILNRT_FLOAT64 = 9
+};
+
+/* A GPU engine copies host memory in and out, and waits for results on the host. To a CPU engine the
+ * two are the same. */
+enum { KILNRT_ON_HOST = 0, KILNRT_ON_DEVICE = 1 };
+
+/* Dense and row-major. */
+typedef struct kilnrt_tensor {
+  void* data;
+  const int64_t* shape;
+  int32_t rank;
+  int16_t dtype;
+  int16_t location;
+} kilnrt_tensor;
+
+/* The size of the tensor's elements, all together; 0 if it is not a valid tensor. */
+size_t kilnrt_tensor_bytes(const kilnrt_tensor* tensor);
+
+/* On the host. It is copied, so it need only live until the function that takes it returns. */
+typedef struct kilnrt_weight {
+  const char* name;
+  kilnrt_tensor tensor;
+  const int64_t* strides; /* in elements; NULL for row-major, which alone kilnrt_refit takes */
+} kilnrt_weight;
+
+/* --- Engines */
+
+typedef struct kilnrt_engine kilnrt_engine;
+
+enum { KILNRT_DEFAULT = 0, KILNRT_YES = 1, KILNRT_NO = 2 };
+
+/* Zero means the default everywhere: start from `kilnrt_options options = {sizeof options};`. */
+typedef struct kilnrt_options {
+  size_t size;
+  /* "cpu", "cuda" or "cuda:N". The default is the device that an engine file was built for, if it is
+   * here; otherwise the first GPU, or else the CPU. */
+  const char* device;
+  const char* precision;    /* "float16" or "bfloat16", for a float32 model; not for an engine file */
+  int32_t tf32_matmul;      /* by default no, or as the engine file has it */
+  int32_t tf32_convolution; /* by default yes, or as the engine file has it */
+  int32_t thorough_tuning;  /* by default no */
+  int32_t threads;          /* on the CPU; by default all that the process may use */
+} kilnrt_options;
+
+/* Loads a .kiln file, or builds from a .pt2 file. `options` may be NULL, here and below. */
+kilnrt_status kilnrt_load(const char* path, const kilnrt_options* options, kilnrt_engine** engine);
+kilnrt_status kilnrt_save(const kilnrt_engine* engine, const char* path);
+/* No call on the engine may be in progress. */
+void kilnrt_engine_free(kilnrt_engine* engine);
+
+/* The same, with a .kiln file's contents in memory. `write` gets them piece by piece, and returns 0 to
+ * go on. */
+kilnrt_status kilnrt_deserialize(const void* data, size_t size, const kilnrt_options* options,
+                                 kilnrt_engine** engine);
+kilnrt_status kilnrt_serialize(const kilnrt_engine* engine, int (*write)(void* user, const void* data, size_t size),
+                               void* user);
+
+/* A model's tensors, in the order of its flattened arguments and results. An integer argument n that
+ * was exported as dynamic is an empty uint8 tensor of shape [n, 0]. */
+size_t kilnrt_input_count(const kilnrt_engine* engine);
+size_t kilnrt_output_count(const kilnrt_engine* engine);
+/* Fill in dtype, rank and shape, with -1 for a size that varies. The shape lives as long as the engine. */
+kilnrt_status kilnrt_input_type(const kilnrt_engine* engine, size_t index, kilnrt_tensor* type);
+kilnrt_status kilnrt_output_type(const kilnrt_engine* engine, size_t index, kilnrt_tensor* type);
+
+/* `what` is "json" (as `kilnrt inspect --json` prints), "network", "optimized", "plan" or "dot". */
+kilnrt_status kilnrt_describe(const kilnrt_engine* engine, const char* what, const char** text);
+
+/* --- Calls */
+
+/* Gets a tensor's dtype, rank and shape, which last only until it returns, and sets its data and
+ * location. Leaving data NULL fails the call, unless the tensor is empty. */
+typedef void (*kilnrt_allocator)(void* user, size_t index, kilnrt_tensor* tensor);
+
+typedef struct kilnrt_call {
+  const kilnrt_tensor* inputs;
+  size_t input_count;
+  /* Either the outputs, if their shapes are known beforehand, or an allocator, which is asked for each
+   * one. They must not overlap the inputs or one another. */
+  const kilnrt_tensor* outputs;
+  size_t output_count;
+  kilnrt_allocator allocate;
+  void* user;
+  void* stream;  /* a cudaStream_t */
+  uint64_t seed; /* for random operators; 0 draws a new one */
+} kilnrt_call;
+
+/* On a GPU this only queues the work, unless sizes or branches depend on data or a result is wanted on
+ * the host. A bad index or a failed assertion is then reported by kilnrt_synchronize, or by the first
+ * call on the stream that starts after it, which does not run. */
+kilnrt_status kilnrt_run(kilnrt_engine* engine, const kilnrt_call* call);
+kilnrt_status kilnrt_synchronize(kilnrt_engine* engine, void* stream);
+/* Does now the tuning that the first call with these shapes would do. The tensors need no data. */
+kilnrt_status kilnrt_prepare(kilnrt_engine* engine, const kilnrt_tensor* inputs, size_t count);
+
+/* --- Weights and state */
+
+/* Replaces weights by name. On any error the engine stays as it was. */
+kilnrt_status kilnrt_refit(kilnrt_engine* engine, const kilnrt_weight* weights, size_t count);
+/* Copies out the buffers that the model changes, to host memory from the allocator. They are numbered
+ * as the "state" list of kilnrt_describe. */
+kilnrt_status kilnrt_read_state(const kilnrt_engine* engine, kilnrt_allocator allocate, void* user);
+kilnrt_status kilnrt_reset_state(kilnrt_engine* engine);
+
+/* --- Programs in memory, for bindings */
+
+typedef struct kilnrt_program kilnrt_program;
+
+/* `json` is an ExportedProgram as torch._export.serde writes it. Only kilnrt_build needs the weights. */
+kilnrt_status kilnrt_program_read(const char* json, size_t size, const kilnrt_weight* weights, size_t count,
+                                  kilnrt_program** program);
+void kilnrt_program_free(kilnrt_program* program);
+kilnrt_status kilnrt_build(const kilnrt_program* program, const kilnrt_options* options, kilnrt_engine** engine);
+
+typedef struct kilnrt_unsupported_node {
+  const char *node, *target, *source, *reason;
+  int32_t position;      /* among the top graph's nodes; -1 for an input or an output */
+  int32_t has_converter; /* if so, the operator is known and these arguments are refused */
+} kilnrt_unsupported_node;
+
+/* Reports each node that kilnrt_build would refuse. */
+kilnrt_status kilnrt_unsupported_nodes(const kilnrt_program* program,
+                                       void (*report)(void* user, const kilnrt_unsupported_node* node), void* user);
+/* One a line: "aten.add" stands for all its overloads, "aten.max.dim" for one. */
+kilnrt_status kilnrt_supported_operators(const char** text);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

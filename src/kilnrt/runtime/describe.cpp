@@ -1,0 +1,143 @@
+#include "kilnrt/runtime/describe.h"
+
+#include <charconv>
+#include <nlohmann/json.hpp>
+
+#include "kilnrt/base/error.h"
+
+namespace kilnrt {
+namespace {
+
+using Json = nlohmann::json;
+
+Json describe_tensor(const std::string& name, const Type& type) {
+  Json tensor = {{"name", name}, {"dtype", name_of(type.dtype)}};
+  tensor["shape"] = tensor["min_shape"] = tensor["max_shape"] = Json::array();
+  for (const Expr& size : type.shape) {
+    const Range range = size.range();
+    tensor["shape"].push_back(size.is_constant() ? Json(size.value()) : Json(str(size)));
+    tensor["min_shape"].push_back(std::max<int64_t>(range.min, 0));
+    tensor["max_shape"].push_back(range.max == Range::unbounded ? Json() : Json(range.max));
+  }
+  return tensor;
+}
+
+Json describe_ports(const std::vector<Port>& ports) {
+  constexpr const char* kinds[] = {"tensor", "number", "constant"};
+  Json list = Json::array();
+  for (const Port& port : ports) {
+    Json entry = {{"kind", kinds[static_cast<int>(port.kind)]}, {"name", port.name}};
+    if (const auto* flag = std::get_if<bool>(&port.constant)) entry["value"] = *flag;
+    if (const auto* integer = std::get_if<int64_t>(&port.constant)) entry["value"] = *integer;
+    if (const auto* text = std::get_if<std::string>(&port.constant)) entry["value"] = *text;
+    if (const auto* real = std::get_if<double>(&port.constant)) {
+      // As text, because JSON has no infinity.
+      char digits[32];
+      entry["float"] = std::string(digits, std::to_chars(digits, std::end(digits), *real).ptr);
+    }
+    list.push_back(std::move(entry));
+  }
+  return list;
+}
+
+void describe_steps(const Plan& plan, int depth, Json& steps) {
+  const auto add = [&](std::string_view kind, const std::string& name, bool has_epilogue = false) {
+    steps.push_back({{"kind", kind}, {"name", name}, {"epilogue", has_epilogue}, {"depth", depth}});
+  };
+  for (const Stage& stage : plan.stages) {
+    if (const auto* segment = std::get_if<stage::Segment>(&stage)) {
+      for (const kernel::Step& step : segment->steps) add(kind_of(step), step.name, step.epilogue.has_value());
+    } else if (const auto* bind = std::get_if<stage::Bind>(&stage)) {
+      add("bind", str(bind->symbol));
+    } else if (const auto* branch = std::get_if<stage::If>(&stage)) {
+      add("if", "");
+      describe_steps(*branch->then_branch, depth + 1, steps);
+      add("else", "");
+      describe_steps(*branch->else_branch, depth + 1, steps);
+    } else {
+      add("while", "");
+      describe_steps(*std::get<stage::While>(stage).condition, depth + 1, steps);
+      add("do", "");
+      describe_steps(*std::get<stage::While>(stage).body, depth + 1, steps);
+    }
+  }
+}
+
+size_t arena_size(const Schedule& schedule, const SymbolValues& sizes) {
+  size_t size = 0;
+  for (const Phase& phase : schedule.phases) {
+    size = std::max(size, lay_out(*schedule.plan, phase.temporaries, sizes).size);
+    for (const Schedule& nested : phase.nested) size = std::max(size, arena_size(nested, sizes));
+  }
+  return size;
+}
+
+// With every size at its maximum; null if one has none.
+Json largest_arena(const Executable& executable) {
+  SymbolValues sizes;
+  for (const Expr& symbol : executable.symbols()) {
+    if (symbol.range().max != Range::unbounded) sizes[symbol] = symbol.range().max;
+  }
+  try {
+    return arena_size(executable.schedule(), sizes);
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+Json describe_memory(const Network& network, const Executable& executable) {
+  std::set<const void*> seen;
+  size_t weights = 0;
+  size_t state = 0;
+  for_each_layer(network, [&](const Layer& layer) {
+    const auto* constant = std::get_if<op::Constant>(&layer.op);
+    if (constant != nullptr && seen.insert(constant->bytes.data.get()).second) weights += constant->bytes.size;
+  });
+  for (const Executable::State& each : executable.states()) state += each.buffer->bytes.size;
+  return {{"weights", weights}, {"state", state}, {"arena", largest_arena(executable)}};
+}
+
+bool depends_on_data(const Values& outputs, const Shape& input_symbols) {
+  for (const Value output : outputs) {
+    for (const Expr& size : output.shape()) {
+      for (const Expr& symbol : symbols_of(size)) {
+        if (std::ranges::count(input_symbols, symbol) == 0) return true;
+      }
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+std::string describe(const Engine& engine) {
+  const std::shared_ptr<const Model> model = engine.model();
+  const std::shared_ptr<const Executable> executable = engine.executable();
+  const Network& network = *model->network;
+  const Signature& signature = model->signature;
+  Json json = {{"device", str(engine.options().device)},
+               {"random", executable->is_random()},
+               {"data_dependent", depends_on_data(network.outputs, executable->inputs().symbols())},
+               {"memory", describe_memory(network, *executable)}};
+  json["inputs"] = json["outputs"] = json["state"] = json["steps"] = Json::array();
+  for (int port = 0; port < network.inputs().size(); ++port) {
+    const Value input = network.inputs()[port];
+    json["inputs"].push_back(describe_tensor(input.as<op::Input>()->name, input.type()));
+    json["inputs"].back()["updated"] = executable->inputs().is_updated(port);
+  }
+  for (size_t port = 0; port < network.outputs.size(); ++port) {
+    json["outputs"].push_back(describe_tensor(str("output_", port), network.outputs[port].type()));
+  }
+  for (const Executable::State& state : executable->states()) {
+    json["state"].push_back(describe_tensor(state.buffer->name, state.buffer->type));
+  }
+  describe_steps(executable->plan(), 0, json["steps"]);
+  json["signature"] = {{"inputs", describe_ports(signature.inputs)},
+                       {"outputs", describe_ports(signature.outputs)},
+                       {"in_spec", signature.in_spec},
+                       {"out_spec", signature.out_spec},
+                       {"argument_names", signature.argument_names}};
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace kilnrt

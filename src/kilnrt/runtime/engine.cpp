@@ -1,0 +1,135 @@
+#include "kilnrt/runtime/engine.h"
+
+#include <algorithm>
+
+#include "kilnrt/optimize/optimize.h"
+
+namespace kilnrt {
+namespace {
+
+struct HostOutputs : OutputAllocator {
+  std::vector<Tensor> tensors;
+
+  Place allocate(int port, DType dtype, std::span<const int64_t> shape) override {
+    if (tensors.size() <= port) tensors.resize(port + 1);
+    tensors[port] = Tensor::empty(dtype, shape);
+    return tensors[port].view().place;
+  }
+};
+
+void prepare_in(ContextPool& pool, std::span<const TensorView> inputs) {
+  ContextPool::Loan context(pool, nullptr);
+  context->prepare(inputs);
+  context.finished();
+}
+
+void prepare_if_static(ContextPool& pool, const Network& network) {
+  std::vector<Tensor> types;
+  for (const Value input : network.inputs()) {
+    if (!is_static(input.shape())) return;
+    types.push_back({input.dtype(), evaluate(input.shape(), {})});
+  }
+  prepare_in(pool, views_of(types));
+}
+
+}  // namespace
+
+Engine::Engine(Model model, EngineOptions options, std::string_view cache)
+    : options_(std::move(options)), backend_(make_backend(options_.device, options_.backend)) {
+  if (!cache.empty()) backend_->import_cache(cache);
+  version_ = build(std::move(model));
+  has_state_ = !executable()->states().empty();
+  options_.progress = {};
+}
+
+std::shared_ptr<Engine::Version> Engine::build(Model model) const {
+  const auto announce = [&](std::string_view part) {
+    if (options_.progress) options_.progress(part);
+  };
+  announce("optimizing");
+  const std::unique_ptr<Network> optimized = optimize(*model.network);
+  announce("compiling");
+  auto built = std::make_shared<Version>(std::make_shared<Model>(std::move(model)),
+                                         std::make_shared<Executable>(*optimized, backend_),
+                                         !options_.device.is_cpu());
+  announce("tuning");
+  prepare_if_static(built->pool, *optimized);
+  return built;
+}
+
+std::shared_ptr<Engine::Version> Engine::version() const {
+  const std::lock_guard lock(version_mutex_);
+  return version_;
+}
+
+void Engine::run(std::span<const TensorView> inputs, OutputAllocator& outputs, const CallOptions& options) {
+  std::unique_lock turn(state_mutex_, std::defer_lock);
+  if (has_state_) {
+    turn.lock();
+    if (state_queue_ != queue_of(options.stream)) wait_for_state();
+    if (!options_.device.is_cpu()) state_queue_ = queue_of(options.stream);
+  }
+  const std::shared_ptr<Version> current = version();
+  const ContextPool::Loan context(current->pool, options.stream);
+  context->run(inputs, outputs, options);
+}
+
+std::vector<Tensor> Engine::run(const std::vector<Tensor>& inputs, const CallOptions& options) {
+  HostOutputs outputs;
+  run(views_of(inputs), outputs, options);
+  return std::move(outputs.tensors);
+}
+
+void Engine::prepare(std::span<const TensorView> inputs) { prepare_in(version()->pool, inputs); }
+
+void Engine::synchronize(Stream stream) { version()->pool.synchronize(stream); }
+
+// --- State
+
+void Engine::wait_for_state() const {
+  if (state_queue_) drain(*backend_);
+  state_queue_.reset();
+}
+
+Weights Engine::state() const {
+  const std::lock_guard turn(state_mutex_);
+  wait_for_state();
+  Weights values;
+  for (const auto& [buffer, address] : executable()->states()) {
+    if (buffer->name.empty()) continue;
+    const Tensor tensor = Tensor::empty(buffer->type.dtype, evaluate(buffer->type.shape, {}));
+    backend_->copy(tensor.data.get(), address, tensor.bytes(), nullptr);
+    values[buffer->name] = tensor;
+  }
+  backend_->wait(nullptr);
+  return values;
+}
+
+void Engine::reset_state() {
+  const std::lock_guard turn(state_mutex_);
+  wait_for_state();
+  for (const auto& [buffer, address] : executable()->states()) {
+    backend_->copy(address, buffer->bytes.data.get(), buffer->bytes.size, nullptr);
+  }
+  backend_->wait(nullptr);
+}
+
+void Engine::refit(const Weights& weights) {
+  const std::lock_guard turn(state_mutex_);
+  const std::shared_ptr<Version> old = version();
+  const std::shared_ptr<Version> fresh = build(old->model->with(weights));
+
+  // State that was given no new value goes on from where it was.
+  wait_for_state();
+  for (const auto& [buffer, address] : fresh->pool.executable()->states()) {
+    for (const Executable::State& before : old->pool.executable()->states()) {
+      if (before.buffer->name != buffer->name || before.buffer->bytes != buffer->bytes) continue;
+      backend_->copy(address, before.address, buffer->bytes.size, nullptr);
+    }
+  }
+  backend_->wait(nullptr);
+  const std::lock_guard lock(version_mutex_);
+  version_ = fresh;
+}
+
+}  // namespace kilnrt

@@ -1,0 +1,35 @@
+// A network, with all else that an engine needs to be called, saved and refitted, on any device.
+#pragma once
+
+#include "kilnrt/convert/convert.h"
+#include "kilnrt/runtime/tensor.h"
+
+namespace kilnrt {
+
+// By their keys in the state dict.
+using Weights = std::map<std::string, Tensor>;
+
+struct WeightInfo {
+  Type type;
+  std::string group;  // the first name of all those that are tied to this one
+};
+
+struct Model {
+  std::shared_ptr<const Network> network;
+  Signature signature;
+  // Also those that the network does not use, so that a whole state dict can be refitted.
+  std::map<std::string, WeightInfo> weights;
+
+  static Model from(const Program& program, const ConvertOptions& options = {});
+  // For a network that was built by hand: it takes its inputs in order, and gives a tuple.
+  static Model from(std::shared_ptr<const Network> network);
+
+  // The model with some constants and initial states replaced. It shares the tensors' memory. Throws
+  // InputError for an unknown name, another type, or different values for tied weights.
+  Model with(const Weights& replacements) const;
+};
+
+// Visits the layers of a network and of those nested in it.
+void for_each_layer(const Network& network, const std::function<void(const Layer&)>& visit);
+
+}  // namespace kilnrt
