@@ -4,15 +4,16 @@
 #include <cstring>
 
 #include "kilnrt/base/error.h"
-#include "kilnrt/optimize/optimize.h"
 #include "kilnrt/program/read.h"
 #include "kilnrt/runtime/describe.h"
 #include "kilnrt/runtime/file.h"
 
 using namespace kilnrt;
 
-static_assert(static_cast<int>(DType::boolean) == KILNRT_BOOL && static_cast<int>(DType::i64) == KILNRT_INT64 &&
-              static_cast<int>(DType::bf16) == KILNRT_BFLOAT16 && static_cast<int>(DType::f64) == KILNRT_FLOAT64);
+static_assert(static_cast<int>(DType::boolean) == KILNRT_BOOL &&
+              static_cast<int>(DType::i64) == KILNRT_INT64 &&
+              static_cast<int>(DType::bf16) == KILNRT_BFLOAT16 &&
+              static_cast<int>(DType::f64) == KILNRT_FLOAT64);
 
 struct kilnrt_program {
   Program program;
@@ -28,7 +29,8 @@ struct kilnrt_engine {
     std::vector<Tensor> types;
     for (const Value value : values) {
       types.push_back({value.dtype()});
-      for (const Expr& size : value.shape()) types.back().shape.push_back(size.is_constant() ? size.value() : -1);
+      for (const Expr& size : value.shape())
+        types.back().shape.push_back(size.is_constant() ? size.value() : -1);
     }
     return types;
   }
@@ -81,17 +83,20 @@ Engine& engine_of(const kilnrt_engine* engine) { return *given(engine, "engine")
 Place place_of(const kilnrt_tensor& tensor) { return {tensor.data, tensor.location == KILNRT_ON_HOST}; }
 
 TensorView view_of(const kilnrt_tensor& tensor) {
-  require<InputError>(tensor.dtype >= 0 && tensor.dtype <= KILNRT_FLOAT64, "no dtype has the number ", tensor.dtype);
+  require<InputError>(tensor.dtype >= 0 && tensor.dtype <= KILNRT_FLOAT64, "no dtype has the number ",
+                      tensor.dtype);
   require<InputError>(tensor.rank >= 0, "no tensor has rank ", tensor.rank);
   return {place_of(tensor), static_cast<DType>(tensor.dtype), given(tensor.shape, tensor.rank, "shape")};
 }
 
 kilnrt_tensor type_of(DType dtype, std::span<const int64_t> shape) {
-  return {nullptr, shape.data(), static_cast<int32_t>(shape.size()), static_cast<int16_t>(dtype), KILNRT_ON_HOST};
+  return {nullptr, shape.data(), static_cast<int32_t>(shape.size()), static_cast<int16_t>(dtype),
+          KILNRT_ON_HOST};
 }
 
 void fill_type(const std::vector<Tensor>& types, size_t index, kilnrt_tensor* type) {
-  require<InputError>(index < types.size(), "there are ", types.size(), " tensors, so none has the index ", index);
+  require<InputError>(index < types.size(), "there are ", types.size(), " tensors, so none has the index ",
+                      index);
   *given(type, "type") = type_of(types[index].dtype, types[index].shape);
 }
 
@@ -159,19 +164,12 @@ kilnrt_status make_engine(kilnrt_engine** engine, const Make& make) {
   });
 }
 
-std::string text_of(const Engine& engine, std::string_view what) {
-  if (what == "json") return describe(engine);
-  if (what == "network") return str(*engine.model()->network);
-  if (what == "optimized") return str(*optimize(*engine.model()->network));
-  if (what == "plan") return str(engine.executable()->plan());
-  if (what == "dot") return draw(engine.executable()->plan());
-  fail<InputError>("cannot describe '", what, "': use json, network, optimized, plan or dot");
-}
-
 HostWeight host_weight(const kilnrt_weight& weight) {
   const TensorView view = view_of(weight.tensor);
-  HostWeight result{given(weight.name, "name"), view.place.data, view.dtype, {view.shape.begin(), view.shape.end()}};
-  require<InputError>(result.data != nullptr || view.bytes() == 0, "weight '", result.name, "' has no memory");
+  HostWeight result{
+      given(weight.name, "name"), view.place.data, view.dtype, {view.shape.begin(), view.shape.end()}};
+  require<InputError>(result.data != nullptr || view.bytes() == 0, "weight '", result.name,
+                      "' has no memory");
   if (weight.strides != nullptr) {
     result.strides.assign(weight.strides, weight.strides + view.shape.size());
   } else {
@@ -206,11 +204,13 @@ void kilnrt_engine_free(kilnrt_engine* engine) { delete engine; }
 
 kilnrt_status kilnrt_deserialize(const void* data, size_t size, const kilnrt_options* options,
                                  kilnrt_engine** engine) {
-  return make_engine(
-      engine, [&] { return load(read_engine(Bytes::copy_of(given(data, "data"), size)), options_of(options)); });
+  return make_engine(engine, [&] {
+    return load(read_engine(Bytes::copy_of(given(data, "data"), size)), options_of(options));
+  });
 }
 
-kilnrt_status kilnrt_serialize(const kilnrt_engine* engine, int (*write)(void*, const void*, size_t), void* user) {
+kilnrt_status kilnrt_serialize(const kilnrt_engine* engine, int (*write)(void*, const void*, size_t),
+                               void* user) {
   return guarded([&] {
     write_engine(snapshot(engine_of(engine)), [&](const void* data, size_t size) {
       require(given(write, "write")(user, data, size) == 0, "the engine could not be written");
@@ -218,9 +218,13 @@ kilnrt_status kilnrt_serialize(const kilnrt_engine* engine, int (*write)(void*, 
   });
 }
 
-size_t kilnrt_input_count(const kilnrt_engine* engine) { return engine != nullptr ? engine->inputs.size() : 0; }
+size_t kilnrt_input_count(const kilnrt_engine* engine) {
+  return engine != nullptr ? engine->inputs.size() : 0;
+}
 
-size_t kilnrt_output_count(const kilnrt_engine* engine) { return engine != nullptr ? engine->outputs.size() : 0; }
+size_t kilnrt_output_count(const kilnrt_engine* engine) {
+  return engine != nullptr ? engine->outputs.size() : 0;
+}
 
 kilnrt_status kilnrt_input_type(const kilnrt_engine* engine, size_t index, kilnrt_tensor* type) {
   return guarded([&] { fill_type(given(engine, "engine")->inputs, index, type); });
@@ -233,7 +237,7 @@ kilnrt_status kilnrt_output_type(const kilnrt_engine* engine, size_t index, kiln
 kilnrt_status kilnrt_describe(const kilnrt_engine* engine, const char* what, const char** text) {
   return guarded([&] {
     thread_local std::string kept;
-    kept = text_of(engine_of(engine), given(what, "what"));
+    kept = describe(engine_of(engine), given(what, "what"));
     *given(text, "text") = kept.c_str();
   });
 }
@@ -244,8 +248,9 @@ kilnrt_status kilnrt_run(kilnrt_engine* engine, const kilnrt_call* call) {
   return guarded([&] {
     Engine& target = engine_of(engine);
     if (given(call, "call")->allocate == nullptr) {
-      require<InputError>(given(call->outputs, call->output_count, "outputs").size() == engine->outputs.size(),
-                          "expected an allocator or ", engine->outputs.size(), " outputs, got ", call->output_count);
+      require<InputError>(
+          given(call->outputs, call->output_count, "outputs").size() == engine->outputs.size(),
+          "expected an allocator or ", engine->outputs.size(), " outputs, got ", call->output_count);
     }
     const Views inputs(call->inputs, call->input_count);
     CallOutputs outputs(*call);
@@ -270,7 +275,8 @@ kilnrt_status kilnrt_refit(kilnrt_engine* engine, const kilnrt_weight* weights, 
     Weights copies;
     for (const kilnrt_weight& weight : given(weights, count, "weights")) {
       const HostWeight host = host_weight(weight);
-      require<InputError>(weight.strides == nullptr, "weight '", host.name, "' must be row-major, with no strides");
+      require<InputError>(weight.strides == nullptr, "weight '", host.name,
+                          "' must be row-major, with no strides");
       copies[host.name] = Tensor::copy_of(host.dtype, host.sizes, host.data);
     }
     engine_of(engine).refit(copies);
@@ -286,7 +292,8 @@ kilnrt_status kilnrt_read_state(const kilnrt_engine* engine, kilnrt_allocator al
       if (value == values.end()) continue;
       kilnrt_tensor tensor = type_of(value->second.dtype, value->second.shape);
       given(allocate, "allocate")(user, index, &tensor);
-      require(tensor.data != nullptr && tensor.location == KILNRT_ON_HOST, "the allocator gave no host memory");
+      require(tensor.data != nullptr && tensor.location == KILNRT_ON_HOST,
+              "the allocator gave no host memory");
       std::memcpy(tensor.data, value->second.data.get(), value->second.bytes());
     }
   });
@@ -303,23 +310,27 @@ kilnrt_status kilnrt_program_read(const char* json, size_t size, const kilnrt_we
   return guarded([&] {
     *given(program, "program") = nullptr;
     std::vector<HostWeight> hosted;
-    for (const kilnrt_weight& weight : given(weights, count, "weights")) hosted.push_back(host_weight(weight));
+    for (const kilnrt_weight& weight : given(weights, count, "weights"))
+      hosted.push_back(host_weight(weight));
     *program = new kilnrt_program{read_program({given(json, "json"), size}, hosted)};
   });
 }
 
 void kilnrt_program_free(kilnrt_program* program) { delete program; }
 
-kilnrt_status kilnrt_build(const kilnrt_program* program, const kilnrt_options* options, kilnrt_engine** engine) {
+kilnrt_status kilnrt_build(const kilnrt_program* program, const kilnrt_options* options,
+                           kilnrt_engine** engine) {
   return make_engine(engine, [&] { return build(given(program, "program")->program, options_of(options)); });
 }
 
 kilnrt_status kilnrt_unsupported_nodes(const kilnrt_program* program,
                                        void (*report)(void*, const kilnrt_unsupported_node*), void* user) {
   return guarded([&] {
-    for (const auto& [origin, reason, position, has_converter] : unsupported_nodes(given(program, "program")->program)) {
-      const kilnrt_unsupported_node node{origin.node.c_str(), origin.target.c_str(), origin.source.c_str(),
-                                         reason.c_str(), position, has_converter};
+    for (const auto& [origin, reason, position, has_converter] :
+         unsupported_nodes(given(program, "program")->program)) {
+      const kilnrt_unsupported_node node{
+          origin.node.c_str(), origin.target.c_str(), origin.source.c_str(), reason.c_str(), position,
+          has_converter};
       given(report, "report")(user, &node);
     }
   });

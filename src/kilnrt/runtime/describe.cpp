@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "kilnrt/base/error.h"
+#include "kilnrt/optimize/optimize.h"
 
 namespace kilnrt {
 namespace {
@@ -46,7 +47,8 @@ void describe_steps(const Plan& plan, int depth, Json& steps) {
   };
   for (const Stage& stage : plan.stages) {
     if (const auto* segment = std::get_if<stage::Segment>(&stage)) {
-      for (const kernel::Step& step : segment->steps) add(kind_of(step), step.name, step.epilogue.has_value());
+      for (const kernel::Step& step : segment->steps)
+        add(kind_of(step), step.name, step.epilogue.has_value());
     } else if (const auto* bind = std::get_if<stage::Bind>(&stage)) {
       add("bind", str(bind->symbol));
     } else if (const auto* branch = std::get_if<stage::If>(&stage)) {
@@ -91,7 +93,8 @@ Json describe_memory(const Network& network, const Executable& executable) {
   size_t state = 0;
   for_each_layer(network, [&](const Layer& layer) {
     const auto* constant = std::get_if<op::Constant>(&layer.op);
-    if (constant != nullptr && seen.insert(constant->bytes.data.get()).second) weights += constant->bytes.size;
+    if (constant != nullptr && seen.insert(constant->bytes.data.get()).second)
+      weights += constant->bytes.size;
   });
   for (const Executable::State& each : executable.states()) state += each.buffer->bytes.size;
   return {{"weights", weights}, {"state", state}, {"arena", largest_arena(executable)}};
@@ -108,9 +111,7 @@ bool depends_on_data(const Values& outputs, const Shape& input_symbols) {
   return false;
 }
 
-}  // namespace
-
-std::string describe(const Engine& engine) {
+std::string summary_of(const Engine& engine) {
   const std::shared_ptr<const Model> model = engine.model();
   const std::shared_ptr<const Executable> executable = engine.executable();
   const Network& network = *model->network;
@@ -138,6 +139,17 @@ std::string describe(const Engine& engine) {
                        {"out_spec", signature.out_spec},
                        {"argument_names", signature.argument_names}};
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace
+
+std::string describe(const Engine& engine, std::string_view what) {
+  if (what == "json") return summary_of(engine);
+  if (what == "network") return str(*engine.model()->network);
+  if (what == "optimized") return str(*optimize(*engine.model()->network));
+  if (what == "plan") return str(engine.executable()->plan());
+  if (what == "dot") return draw(engine.executable()->plan());
+  fail<InputError>("cannot describe '", what, "': use json, network, optimized, plan or dot");
 }
 
 }  // namespace kilnrt

@@ -5,8 +5,8 @@
 
 namespace kilnrt {
 
-// A JSON object, with the fields that docs/cli.md lists.
-std::string describe(const Engine& engine);
+// `what` is "network", "optimized", "plan", "dot", or "json" for the object that docs/cli.md describes.
+std::string describe(const Engine& engine, std::string_view what);
 
 // The flow of data between the plan's steps, in Graphviz's language.
 std::string draw(const Plan& plan);

@@ -1,0 +1,197 @@
+"""Lends the memory of torch tensors, NumPy arrays and DLPack arrays to the engine."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from . import native
+from .errors import InputError
+
+
+@dataclass
+class Borrowed:
+    """A dense, row-major array. `holder` keeps its memory alive, and is a copy if `original` is set."""
+
+    address: int
+    dtype: str
+    shape: Sequence[int]
+    device: str
+    holder: Any
+    original: Any = None
+
+    def as_native(self, location: int = native.ON_HOST) -> native.Tensor:
+        return native.tensor(self.address, self.dtype, self.shape, location)
+
+    def write_back(self) -> None:
+        if is_torch(self.original):
+            self.original.detach().copy_(self.holder)
+        elif self.original is not None:
+            self.original[...] = self.holder
+
+
+class Number(np.ndarray):
+    """The engine takes an integer n as an empty array of shape [n, 0], which needs no copy to the device."""
+
+
+def is_torch(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def borrow(value: Any, what: str, is_written: bool = False) -> Borrowed:
+    """`what` starts the message of any InputError."""
+    if is_torch(value):
+        return _from_torch(value, what)
+    if isinstance(value, np.ndarray | np.generic):
+        return _from_numpy(np.asarray(value), what, is_written)
+    if not hasattr(value, "__dlpack__"):
+        raise InputError(f"{what}: expected a tensor, got {type(value).__name__}")
+    try:
+        viewed = np.from_dlpack(value)
+    except (BufferError, RuntimeError):  # it is on a GPU, or is bfloat16
+        return _from_capsule(value, what)
+    return _from_numpy(viewed, what, is_written)
+
+
+def _from_torch(tensor: Any, what: str) -> Borrowed:
+    import torch
+
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise InputError(f"{what}: expected a dense tensor, got a sparse or nested one")
+    is_dense = tensor.is_contiguous() and not tensor.is_neg()
+    dense = tensor if is_dense else tensor.detach().resolve_neg().contiguous()
+    original = None if is_dense else tensor
+    return Borrowed(
+        dense.data_ptr(), dtype_name(dense.dtype), dense.shape, str(dense.device), dense, original
+    )
+
+
+def _from_numpy(array: Any, what: str, is_written: bool) -> Borrowed:
+    if is_written and not array.flags.writeable:
+        raise InputError(f"{what}: the model changes it, but the array is read-only")
+    is_dense = array.flags.c_contiguous and array.dtype.isnative
+    dense = array if is_dense else array.astype(array.dtype.newbyteorder("="), order="C")
+    return Borrowed(
+        dense.ctypes.data, dense.dtype.name, dense.shape, "cpu", dense, None if is_dense else array
+    )
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = [
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    ]
+
+
+_DL_CPU, _DL_CUDA, _LEGACY_STREAM = 1, 2, 1
+_DL_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _from_capsule(value: Any, what: str) -> Borrowed:
+    kind, index = value.__dlpack_device__()
+    if kind not in (_DL_CPU, _DL_CUDA):
+        raise InputError(
+            f"{what}: expected an array on the CPU or a CUDA device, got DLPack device {int(kind)}"
+        )
+    # The capsule is never marked as used, so it releases the array when it is dropped.
+    capsule = value.__dlpack__(stream=_LEGACY_STREAM) if kind == _DL_CUDA else value.__dlpack__()
+    tensor = _open_capsule(capsule, b"dltensor").contents
+    shape = tensor.shape[: tensor.rank]
+    for axis in range(tensor.rank if tensor.strides and 0 not in shape else 0):
+        if shape[axis] != 1 and tensor.strides[axis] != math.prod(shape[axis + 1 :]):
+            raise InputError(f"{what}: a DLPack array on a GPU, or in bfloat16, must be contiguous")
+    dtype = "bool" if tensor.code == 6 else f"{_DL_KINDS.get(tensor.code, 'unknown')}{tensor.bits}"
+    device = f"cuda:{index}" if kind == _DL_CUDA else "cpu"
+    return Borrowed(tensor.data + tensor.byte_offset, dtype, shape, device, capsule)
+
+
+def _footprint(borrowed: Borrowed) -> Any:
+    """An array over the caller's own bytes, for reasoning about addresses. It must never be read."""
+    source = borrowed.original
+    if source is not None and not is_torch(source):
+        return source
+    size = native.ITEM_SIZES[borrowed.dtype]
+    layout = {
+        "version": 3,
+        "typestr": f"V{size}",
+        "shape": tuple(borrowed.shape),
+        "data": (borrowed.address if source is None else source.data_ptr(), True),
+        "strides": None if source is None else tuple(size * stride for stride in source.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=layout))
+
+
+def overlap(a: Borrowed, b: Borrowed) -> bool:
+    if a.device != b.device or 0 in a.shape or 0 in b.shape:
+        return False
+    return bool(np.shares_memory(_footprint(a), _footprint(b)))
+
+
+class NumpyResults:
+    """Makes results as NumPy arrays. NumPy has no bfloat16 of its own, so that comes as float32."""
+
+    stream = None
+
+    def empty(self, index: int, dtype: str, shape: Sequence[int]) -> tuple[Any, int, int]:
+        array = np.empty(shape, "uint16" if dtype == "bfloat16" else dtype)
+        return array, array.ctypes.data, native.ON_HOST
+
+    def finish(self, array: Any) -> Any:
+        if array.dtype != np.uint16:
+            return array
+        return np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
+
+    def seed(self) -> int:
+        return 0
+
+
+class TorchResults:
+    """Makes results as torch tensors, on `device` unless they are among `on_host`."""
+
+    def __init__(
+        self, device: str, on_host: frozenset[int] = frozenset(), is_engines_device: bool = True
+    ) -> None:
+        import torch
+
+        self._torch, self._device, self._on_host = torch, torch.device(device), on_host
+        self._location = native.ON_DEVICE if is_engines_device else native.ON_HOST
+
+    @property
+    def stream(self) -> int | None:
+        is_gpu = self._device.type == "cuda"
+        return self._torch._C._cuda_getCurrentRawStream(self._device.index) if is_gpu else None
+
+    def empty(self, index: int, dtype: str, shape: Sequence[int]) -> tuple[Any, int, int]:
+        device, location = (
+            ("cpu", native.ON_HOST) if index in self._on_host else (self._device, self._location)
+        )
+        tensor = self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=device)
+        return tensor, tensor.data_ptr(), location
+
+    def finish(self, tensor: Any) -> Any:
+        return tensor
+
+    def seed(self) -> int:
+        """From torch's generator, so that torch.manual_seed makes calls repeatable."""
+        return int(self._torch.randint(1, 2**63 - 1, (), device="cpu"))

@@ -1,0 +1,17 @@
+"""The errors that KilnRT raises."""
+
+
+class Error(Exception):
+    """The base of KilnRT's errors."""
+
+
+class UnsupportedError(Error):
+    """The model needs something that KilnRT cannot do exactly."""
+
+
+class InputError(Error):
+    """A call's arguments do not fit the engine. The engine stays usable."""
+
+
+class FormatError(Error):
+    """A file is damaged, or is not what it was taken for."""

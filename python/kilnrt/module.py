@@ -1,0 +1,28 @@
+"""An engine as a torch module."""
+
+from typing import Any
+
+import torch
+
+from .engine import Engine
+
+
+class CompiledModule(torch.nn.Module):
+    """What kilnrt.compile gives. It also has the engine's attributes, such as `steps` and `synchronize`."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self.engine = engine
+        self.training = False
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.engine(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        engine = self.__dict__.get("engine")
+        if not name.startswith("_") and hasattr(engine, name):
+            return getattr(engine, name)
+        return super().__getattr__(name)
+
+    def extra_repr(self) -> str:
+        return repr(self.engine)

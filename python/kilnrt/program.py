@@ -1,0 +1,148 @@
+"""Hands an ExportedProgram to the native reader, and finds what in it cannot be converted."""
+
+import contextlib
+import ctypes
+import functools
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch._export.serde import schema, serialize
+
+from . import arrays, native, trees
+from .errors import UnsupportedError
+from .native import library
+
+
+class UnsupportedNode(NamedTuple):
+    node: str
+    target: str
+    source: str
+    reason: str
+    position: int  # among the top graph's call nodes; -1 for an input or an output
+    has_converter: bool  # if so, the operator is known and these arguments are refused
+
+
+def _serialize_graph(program: Any) -> Any:
+    # ExportedProgramSerializer would also pickle the weights, and copy the graph to check it.
+    serializer = serialize.GraphModuleSerializer(program.graph_signature, program.module_call_graph[:1])
+    serializer.serialize_metadata = lambda node: {"stack_trace": node.meta.get("stack_trace") or ""}
+    serializer.serialize_treespec = trees.spec_to_json
+    module = program.graph_module
+    # The serializer prints the whole graph for a log that is off.
+    module.print_readable = lambda **_: ""
+    try:
+        return serializer.serialize(module)
+    except (serialize.SerializeError, AssertionError, TypeError) as error:
+        first_line = str(error).partition("\n")[0]
+        raise UnsupportedError(
+            f"PyTorch cannot serialize the model: {first_line} ({error.__cause__})"
+        ) from error
+    finally:
+        module.__dict__.pop("print_readable", None)
+
+
+def to_json(program: Any) -> bytes:
+    """The program as models/model.json in a .pt2 file holds it."""
+    major, minor = schema.SCHEMA_VERSION
+    fields = {
+        "graph_module": _serialize_graph(program),
+        "range_constraints": serialize.serialize_range_constraints(program.range_constraints),
+        "schema_version": {"major": major, "minor": minor},
+        "torch_version": str(torch.__version__),
+        "guards_code": list(getattr(program, "_guards_code", [])),
+    }
+    return json.dumps(serialize._dataclass_to_dict(fields), cls=serialize.EnumEncoder).encode()
+
+
+def _host_weights(program: Any) -> tuple[list[native.Weight], list[Any]]:
+    """The weights, and what keeps their memory alive. Those that shared memory on a GPU still do."""
+    weights, storages = [], {}
+    for name, tensor in {**program.state_dict, **program.constants}.items():
+        # The converter refuses the others by name, if the model uses them.
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
+            continue
+        if (dtype := arrays.dtype_name(tensor.dtype)) not in native.DTYPES:
+            continue
+        if tensor.is_meta or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise UnsupportedError(
+                f"the weight '{name}' has no plain data: it is a meta tensor or a subclass"
+            )
+        tensor = tensor.resolve_neg()
+        storage = tensor.untyped_storage()
+        key = tensor.device, storage.data_ptr()
+        if key not in storages:
+            storages[key] = storage, storage.cpu()
+        address = storages[key][1].data_ptr() + tensor.storage_offset() * tensor.element_size()
+        strides = native.array(ctypes.c_int64, tensor.stride())
+        weights.append(native.Weight(name.encode(), native.tensor(address, dtype, tensor.shape), strides))
+    return weights, list(storages.values())
+
+
+@contextlib.contextmanager
+def read(program: Any, with_weights: bool = True) -> Iterator[int]:
+    """The program as a kilnrt_program, with its own copy of the weights."""
+    text = to_json(program)
+    weights, holders = _host_weights(program) if with_weights else ([], [])
+    handle = native.make(
+        library.kilnrt_program_read, text, len(text), native.array(native.Weight, weights), len(weights)
+    )
+    holders.clear()
+    try:
+        yield handle
+    finally:
+        library.kilnrt_program_free(handle)
+
+
+def unsupported_nodes(program: Any) -> list[UnsupportedNode]:
+    """What a build would refuse, as the program stands."""
+    nodes = []
+
+    def report(_: Any, pointer: Any) -> None:
+        node = pointer.contents
+        node_name, target, source, reason = map(
+            native.decode, (node.node, node.target, node.source, node.reason)
+        )
+        nodes.append(
+            UnsupportedNode(node_name, target, source, reason, node.position, bool(node.has_converter))
+        )
+
+    with read(program, with_weights=False) as handle:
+        native.check(library.kilnrt_unsupported_nodes(handle, native.Reporter(report), None))
+    return nodes
+
+
+@functools.cache
+def _decompositions() -> dict[str, tuple[Any, Any]]:
+    table = {**torch._decomp.decomposition_table, **torch.export.default_decompositions().materialize()}
+    return {str(op): (op, rule) for op, rule in table.items() if isinstance(op, torch._ops.OpOverload)}
+
+
+def decompose(program: Any, refused: list[UnsupportedNode]) -> Any:
+    """The program with PyTorch's decompositions of operators that have no converter, or None if none helps."""
+    missing = {node.target for node in refused if not node.has_converter}
+    # An in-place operator becomes its functional form first.
+    missing |= {target.replace("_.", ".") for target in missing}
+    if not missing or missing.isdisjoint(_decompositions()):
+        return None
+    known = set(native.text(library.kilnrt_supported_operators).split())
+    table = {
+        op: rule
+        for name, (op, rule) in _decompositions().items()
+        if name in missing or known.isdisjoint((name, name.rpartition(".")[0]))
+    }
+    try:
+        return program.run_decompositions(table)
+    except Exception:  # what cannot be decomposed is reported as unsupported
+        return None
+
+
+def refusal(refused: list[UnsupportedNode], remaining: list[UnsupportedNode]) -> UnsupportedError:
+    """Names the model's own operators, on those of its lines where decomposing left something over."""
+    sources = {node.source for node in remaining}
+    nodes = [node for node in refused if node.source in sources] or remaining
+    lines = {
+        f"  {node.target} at {node.source or 'node ' + node.node}: {node.reason}": None for node in nodes
+    }
+    return UnsupportedError("\n".join(["KilnRT cannot convert these operators:", *lines]))

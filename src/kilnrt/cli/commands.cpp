@@ -1,0 +1,223 @@
+// Each command works out one JSON object, and prints either that or its own wording of it.
+#include "kilnrt/cli/commands.h"
+
+#include <chrono>
+#include <filesystem>
+#include <iomanip>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "kilnrt/base/error.h"
+#include "kilnrt/cli/npy.h"
+#include "kilnrt/cli/setup.h"
+#include "kilnrt/cli/timing.h"
+#include "kilnrt/runtime/describe.h"
+#include "kilnrt/runtime/disk.h"
+#include "kilnrt/runtime/file.h"
+
+namespace kilnrt::cli {
+namespace {
+
+using Json = nlohmann::json;
+
+std::string dump(const Json& json) { return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"; }
+
+// Names come from the model, and must not steer the terminal.
+std::string printable(std::string text) {
+  for (char& c : text) {
+    if (c != '\n' && (static_cast<unsigned char>(c) < ' ' || c == '\x7f')) c = '?';
+  }
+  return text;
+}
+
+void print(const Arguments& arguments, const Json& json, const std::string& text) {
+  std::cout << (arguments.json ? dump(json) : printable(text));
+}
+
+std::string text_of(const Json& value) { return value.is_string() ? value.get<std::string>() : value.dump(); }
+
+std::string list_of(const Json& sizes) {
+  std::vector<std::string> parts;
+  for (const Json& size : sizes) parts.push_back(size.is_null() ? "any" : text_of(size));
+  return str("[", join(parts), "]");
+}
+
+std::string type_of(const Json& tensor) { return text_of(tensor["dtype"]) + list_of(tensor["shape"]); }
+
+Json json_of(const Tensor& tensor) { return {{"dtype", name_of(tensor.dtype)}, {"shape", tensor.shape}}; }
+
+std::string fixed(double value, int width = 0) {
+  return str(std::fixed, std::setprecision(1), std::setw(width), value);
+}
+
+std::string in_units(const Json& bytes) {
+  if (bytes.is_null()) return "grows with the sizes";
+  const auto size = bytes.get<double>();
+  return size < 1e6 ? fixed(size / 1e3) + " kB" : fixed(size / 1e6) + " MB";
+}
+
+std::string tensor_lines(const char* title, const Json& tensors) {
+  std::string text = tensors.empty() ? "" : str(title, ":\n");
+  for (const Json& tensor : tensors) {
+    text += str("  ", text_of(tensor["name"]), ": ", type_of(tensor));
+    if (tensor["min_shape"] != tensor["max_shape"]) {
+      text += str(", from ", list_of(tensor["min_shape"]), " to ", list_of(tensor["max_shape"]));
+    }
+    text += tensor.value("updated", false) ? ", changed by the model\n" : "\n";
+  }
+  return text;
+}
+
+// In the Trace Event format. The steps were timed one by one, and are laid end to end.
+Json trace_of(const std::vector<StepTime>& steps) {
+  Json events = Json::array();
+  double now = 0;
+  for (const auto& [kind, name, microseconds] : steps) {
+    events.push_back({{"name", str(kind, " ", name)},
+                      {"cat", kind},
+                      {"ph", "X"},
+                      {"ts", now},
+                      {"dur", microseconds},
+                      {"pid", 1},
+                      {"tid", 1}});
+    now += microseconds;
+  }
+  return {{"traceEvents", events}};
+}
+
+std::string slowest_steps(std::vector<StepTime> steps, size_t count) {
+  double total = 0;
+  for (const StepTime& step : steps) total += step.microseconds;
+  std::string text = str(steps.size(), " steps, ", fixed(total), " us in all when timed one by one\n");
+  std::ranges::stable_sort(steps, std::greater(), &StepTime::microseconds);
+  steps.resize(std::min(steps.size(), count));
+  for (const auto& [kind, name, microseconds] : steps) {
+    text += str(fixed(microseconds, 10), " us ", fixed(total > 0 ? 100 * microseconds / total : 0, 5), "%  ",
+                std::left, std::setw(12), kind, name, "\n");
+  }
+  return text;
+}
+
+}  // namespace
+
+void build(const Arguments& arguments) {
+  std::error_code ignored;
+  const bool overwrites_source = std::filesystem::equivalent(arguments.model, arguments.output, ignored);
+  require(!overwrites_source, "the output would replace the model, ", arguments.model);
+  // A path that cannot be written is better found before the build than after it.
+  static_cast<void>(AtomicFile(arguments.output));
+
+  const auto start = std::chrono::steady_clock::now();
+  const std::unique_ptr<Engine> engine = open_engine(arguments);
+  if (!arguments.shapes.empty()) engine->prepare(views_of(choose_shapes(*engine, arguments.shapes)));
+  save(*engine, arguments.output);
+  const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  const Json json = {{"file", arguments.output},
+                     {"bytes", std::filesystem::file_size(arguments.output)},
+                     {"device", str(engine->options().device)},
+                     {"seconds", seconds}};
+  print(arguments, json,
+        str("wrote ", arguments.output, " (", in_units(json["bytes"]), ") for ", engine->options().device,
+            " in ", fixed(seconds), " s\n"));
+}
+
+void run(const Arguments& arguments) {
+  const std::unique_ptr<Engine> engine = open_engine(arguments);
+  const std::vector<Tensor> inputs = read_inputs(*engine, arguments.inputs);
+  const std::vector<Tensor> outputs = engine->run(inputs, {.seed = arguments.seed});
+  engine->synchronize();
+
+  std::error_code error;
+  std::filesystem::create_directories(arguments.output, error);
+  require(!error, "cannot make the folder ", arguments.output, ": ", error.message());
+  Json json = {{"outputs", Json::array()}, {"updated_inputs", Json::array()}};
+  std::string text;
+  const auto write = [&](const char* list, const std::string& name, const Tensor& tensor) {
+    const std::string path = std::filesystem::path(arguments.output) / (name + ".npy");
+    write_npy(path, tensor);
+    json[list].push_back(json_of(tensor));
+    json[list].back()["file"] = path;
+    text += str(path, ": ", type_of(json[list].back()), "\n");
+  };
+  for (size_t i = 0; i < outputs.size(); ++i) write("outputs", str("output_", i), outputs[i]);
+  for (int i = 0; i < inputs.size(); ++i) {
+    if (engine->executable()->inputs().is_updated(i))
+      write("updated_inputs", str("updated_input_", i), inputs[i]);
+  }
+  print(arguments, json, text);
+}
+
+void bench(const Arguments& arguments) {
+  require<InputError>(arguments.inputs.empty() || arguments.shapes.empty(),
+                      "give either .npy files or --shape, not both");
+  const std::unique_ptr<Engine> engine = open_engine(arguments);
+  std::vector<Tensor> inputs;
+  if (arguments.inputs.empty()) {
+    inputs = choose_shapes(*engine, arguments.shapes);
+    engine->prepare(views_of(inputs));  // refuses a shape before any memory is filled for it
+    inputs = generate_inputs(inputs);
+  } else {
+    inputs = read_inputs(*engine, arguments.inputs);
+  }
+  const Timing timing = measure(*engine, inputs, arguments);
+  if (!arguments.trace.empty()) write_file(arguments.trace, dump(trace_of(timing.steps)));
+
+  Json json = {{"device", str(engine->options().device)},
+               {"calls", timing.latencies.size()},
+               {"back_to_back_us", timing.back_to_back},
+               {"inputs", Json::array()},
+               {"steps", Json::array()}};
+  std::vector<std::string> types, latencies;
+  for (const Tensor& input : inputs) {
+    json["inputs"].push_back(json_of(input));
+    types.push_back(type_of(json["inputs"].back()));
+  }
+  const std::pair<const char*, double> percentiles[] = {
+      {"min", 0}, {"p50", 50}, {"p90", 90}, {"p99", 99}, {"max", 100}};
+  for (const auto& [name, percent] : percentiles) {
+    json["latency_us"][name] = timing.percentile(percent);
+    latencies.push_back(str(name, " ", fixed(timing.percentile(percent))));
+  }
+  for (const auto& [kind, name, microseconds] : timing.steps) {
+    json["steps"].push_back({{"kind", kind}, {"name", name}, {"us", microseconds}});
+  }
+  print(arguments, json,
+        str(timing.latencies.size(), " calls on ", engine->options().device, " with (", join(types), ")\n",
+            "latency in us: ", join(latencies), "\n", "back to back: ", fixed(timing.back_to_back),
+            " us a call\n", slowest_steps(timing.steps, arguments.top)));
+}
+
+void inspect(const Arguments& arguments) {
+  const std::unique_ptr<Engine> engine = open_engine(arguments);
+  if (!arguments.dot.empty()) write_file(arguments.dot, describe(*engine, "dot"));
+  if (!arguments.show.empty()) {
+    std::cout << printable(describe(*engine, arguments.show));
+    return;
+  }
+  const Json json = Json::parse(describe(*engine, "json"));
+  const Json& memory = json["memory"];
+  std::string text =
+      str("device: ", engine->options().device, "\n", tensor_lines("inputs", json["inputs"]),
+          tensor_lines("outputs", json["outputs"]), tensor_lines("state", json["state"]),
+          "memory:\n  weights: ", in_units(memory["weights"]), "\n  state: ", in_units(memory["state"]),
+          "\n  arena, for each call in progress: ", in_units(memory["arena"]), "\n", json["steps"].size(),
+          " steps:\n");
+  for (const Json& step : json["steps"]) {
+    text += str(std::string(2 + 2 * step["depth"].get<size_t>(), ' '), std::left, std::setw(22),
+                text_of(step["kind"]) + (step["epilogue"].get<bool>() ? "+epilogue" : ""),
+                text_of(step["name"]), "\n");
+  }
+  print(arguments, json, text);
+}
+
+void report_failure(const Arguments& arguments, std::string_view kind, const std::string& cause) {
+  std::string line;
+  std::istringstream lines(cause);
+  for (std::string part; std::getline(lines >> std::ws, part);) {
+    line += str(line.empty() ? "" : line.ends_with(':') ? " " : "; ", part);
+  }
+  std::cerr << "kilnrt: " << printable(line) << "\n";
+  if (arguments.json) std::cout << dump({{"error", {{"kind", kind}, {"message", cause}}}});
+}
+
+}  // namespace kilnrt::cli

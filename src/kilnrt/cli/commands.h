@@ -1,0 +1,36 @@
+// The commands of the `kilnrt` program. Each throws Error if it fails.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace kilnrt::cli {
+
+struct Arguments {
+  std::string model, output;
+  std::vector<std::string> inputs;  // .npy files
+  std::vector<std::string> shapes;  // NAME=1x3x224x224
+
+  std::string device, precision, tf32;
+  int threads = 0;
+  bool thorough = false, json = false, quiet = false;
+
+  std::optional<uint64_t> seed;
+  double seconds = 1;
+  int iterations = 0;  // if set, it takes the place of `seconds`
+  int top = 20;
+  std::string trace, dot, show;
+};
+
+void build(const Arguments& arguments);
+void run(const Arguments& arguments);
+void bench(const Arguments& arguments);
+void inspect(const Arguments& arguments);
+
+// One line on the standard error, and an object on the standard output if JSON was asked for.
+void report_failure(const Arguments& arguments, std::string_view kind, const std::string& cause);
+
+}  // namespace kilnrt::cli

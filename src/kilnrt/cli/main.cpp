@@ -1,0 +1,108 @@
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+
+#include "kilnrt/base/error.h"
+#include "kilnrt/cli/commands.h"
+
+namespace kilnrt::cli {
+namespace {
+
+enum ExitCode : uint8_t { other_error = 1, usage_error, unsupported_error, input_error, format_error };
+
+CLI::App* add_command(CLI::App& app, Arguments& arguments, const char* name, const char* description,
+                      void (*work)(const Arguments&)) {
+  CLI::App* command = app.add_subcommand(name, description);
+  command->callback([&arguments, work] { work(arguments); });
+  command->add_option("MODEL", arguments.model, "A .pt2 file from torch.export.save, or a .kiln file")
+      ->required();
+  command->add_option(
+      "--device", arguments.device,
+      "cpu, cuda or cuda:N. By default that of a .kiln file, else the first GPU, else the CPU");
+  command->add_option("--precision", arguments.precision, "float16 or bfloat16, for a float32 model");
+  command
+      ->add_option("--tf32", arguments.tf32,
+                   "Where float32 products may use TF32 on a GPU. By default: convolution")
+      ->check(CLI::IsMember({"none", "convolution", "all"}));
+  command->add_option("--threads", arguments.threads, "Threads on the CPU. By default all")
+      ->check(CLI::Range(1, 4096));
+  command->add_flag("--thorough", arguments.thorough, "Time many more candidates for each kernel");
+  command->add_flag("--json", arguments.json, "Print one JSON object");
+  command->add_flag("-q,--quiet", arguments.quiet, "Show no progress");
+  return command;
+}
+
+void add_shapes(CLI::App* command, Arguments& arguments, const char* description) {
+  command->add_option("--shape", arguments.shapes, description)
+      ->type_name("NAME=1x3x224")
+      ->allow_extra_args(false);
+}
+
+void add_commands(CLI::App& app, Arguments& arguments) {
+  CLI::App* command = add_command(app, arguments, "build", "Compile a model and save its engine", build);
+  command->add_option("-o,--output", arguments.output, "The .kiln file to write")->required();
+  add_shapes(command, arguments, "Tune a dynamic input for this shape; once for each input");
+
+  command = add_command(app, arguments, "run", "Run a model on .npy files", run);
+  command->add_option("INPUT", arguments.inputs, "One .npy file for each input, in order");
+  command->add_option("-o,--output", arguments.output, "The folder for output_0.npy and the rest")
+      ->required();
+  command->add_option("--seed", arguments.seed, "For the model's random operators");
+
+  command = add_command(app, arguments, "bench", "Time a model, and each of its kernels", bench);
+  command->add_option("INPUT", arguments.inputs,
+                      "One .npy file for each input. By default they are generated");
+  add_shapes(command, arguments, "The shape of a generated input. By default the smallest");
+  command->add_option("--seconds", arguments.seconds, "How long to time for. By default 1")
+      ->check(CLI::Range(0.0, 86400.0));
+  command->add_option("--iterations", arguments.iterations, "Time this many calls instead")
+      ->check(CLI::Range(1, 100'000'000));
+  command->add_option("--top", arguments.top, "How many of the slowest steps to list. By default 20")
+      ->check(CLI::Range(0, 1'000'000));
+  command->add_option("--trace", arguments.trace, "Write the steps' times to this file, for ui.perfetto.dev");
+
+  command =
+      add_command(app, arguments, "inspect", "Show a model's inputs, memory and fused kernels", inspect);
+  command->add_option("--dot", arguments.dot, "Draw the plan into this Graphviz file");
+  command->add_option("--show", arguments.show, "Print one stage of the compiler in full")
+      ->check(CLI::IsMember({"network", "optimized", "plan"}))
+      ->excludes("--json");
+}
+
+int dispatch(int argc, char** argv) {
+  Arguments arguments;
+  const auto failure = [&](ExitCode code, std::string_view kind, const std::string& cause) {
+    report_failure(arguments, kind, cause);
+    return code;
+  };
+  CLI::App app("KilnRT compiles exported PyTorch models and runs them, with no Python.", "kilnrt");
+  try {
+    app.set_version_flag("--version", "kilnrt " KILNRT_VERSION);
+    app.footer("Each command has its own --help.");
+    app.require_subcommand(1);
+    add_commands(app, arguments);
+    app.parse(argc, argv);
+    require(std::cout.flush().good(), "cannot write to the standard output");
+    return 0;
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    const bool has_command = !app.get_subcommands().empty();
+    return failure(usage_error, "UsageError",
+                   str(has_command ? error.what() : "expected build, run, bench or inspect", "; see --help"));
+  } catch (const UnsupportedError& error) {
+    return failure(unsupported_error, "UnsupportedError", error.what());
+  } catch (const InputError& error) {
+    return failure(input_error, "InputError", error.what());
+  } catch (const FormatError& error) {
+    return failure(format_error, "FormatError", error.what());
+  } catch (const std::bad_alloc&) {
+    return failure(other_error, "Error", "out of memory");
+  } catch (const std::exception& error) {
+    return failure(other_error, "Error", error.what());
+  }
+}
+
+}  // namespace
+}  // namespace kilnrt::cli
+
+int main(int argc, char** argv) { return kilnrt::cli::dispatch(argc, argv); }

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "kilnrt/cli/commands.h"
+#include "kilnrt/runtime/engine.h"
+
+namespace kilnrt::cli {
+
+// In microseconds, with the inputs and the results on the engine's device.
+struct Timing {
+  std::vector<double> latencies;  // sorted; each from the call until the device has finished
+  double back_to_back = 0;        // for a call, when the next is queued without waiting
+  std::vector<StepTime> steps;    // in the order they run; each is a median
+
+  double percentile(double percent) const;
+};
+
+Timing measure(Engine& engine, const std::vector<Tensor>& inputs, const Arguments& arguments);
+
+}  // namespace kilnrt::cli
