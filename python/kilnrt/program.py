@@ -120,7 +120,7 @@ def _decompositions() -> dict[str, tuple[Any, Any]]:
 
 
 def decompose(program: Any, refused: list[UnsupportedNode]) -> Any:
-    """The program with PyTorch's decompositions of operators that have no converter, or None if none helps."""
+    """Applies PyTorch's decompositions to operators with no converter. Gives None if none helps."""
     missing = {node.target for node in refused if not node.has_converter}
     # An in-place operator becomes its functional form first.
     missing |= {target.replace("_.", ".") for target in missing}

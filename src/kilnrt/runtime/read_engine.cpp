@@ -1,6 +1,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 
@@ -158,7 +159,8 @@ Expr Reader::compound(Expr::Kind kind) {
   if (kind == Expr::Kind::symbol) {
     auto name = next<std::string>();
     const Range range{next<int64_t>(), next<int64_t>()};
-    require(-Range::unbounded <= range.min && range.min <= range.max, "the size ", name, " has an empty range");
+    require(-Range::unbounded <= range.min && range.min <= range.max, "the size ", name,
+            " has an empty range");
     return Expr::symbol(std::move(name), range);
   }
   if (kind == Expr::Kind::sum) {
@@ -216,8 +218,10 @@ void Reader::get(std::shared_ptr<const Network>& result) {
   network->outputs = values();
   for (size_t left = count(); left > 0; --left) {
     const Update update{value(), value()};
-    const bool is_target = update.target.as<op::Input>() != nullptr || update.target.as<op::State>() != nullptr;
-    require(is_target && update.target.dtype() == update.value.dtype() && update.target.rank() == update.value.rank(),
+    const bool is_target =
+        update.target.as<op::Input>() != nullptr || update.target.as<op::State>() != nullptr;
+    require(is_target && update.target.dtype() == update.value.dtype() &&
+                update.target.rank() == update.value.rank(),
             "an update does not fit its target");
     network->updates.push_back(update);
   }
@@ -231,11 +235,14 @@ size_t variable_count(const std::vector<Port>& ports) {
 format::Header checked_header(std::string_view file) {
   format::Header header = {};
   const size_t least = sizeof header + sizeof(XXH64_hash_t);
-  require<FormatError>(format::magic.starts_with(file.substr(0, format::magic.size())), "this is not an engine file");
-  require<FormatError>(file.size() >= least, "the engine file is cut short: it has only ", file.size(), " bytes");
+  require<FormatError>(format::magic.starts_with(file.substr(0, format::magic.size())),
+                       "this is not an engine file");
+  require<FormatError>(file.size() >= least, "the engine file is cut short: it has only ", file.size(),
+                       " bytes");
   std::memcpy(&header, file.data(), sizeof header);
-  require<FormatError>(header.version == format::version, "the engine file has format version ", header.version,
-                       ", and this KilnRT reads version ", format::version, ": upgrade KilnRT, or build the engine again");
+  require<FormatError>(header.version == format::version, "the engine file has format version ",
+                       header.version, ", and this KilnRT reads version ", format::version,
+                       ": upgrade KilnRT, or build the engine again");
   require<FormatError>(header.file_size == file.size(), "the engine file is cut short or damaged: it has ",
                        file.size(), " bytes, and should have ", header.file_size);
   XXH64_hash_t checksum = 0;
@@ -243,7 +250,8 @@ format::Header checked_header(std::string_view file) {
   std::memcpy(&checksum, file.data() + covered, sizeof checksum);
   require<FormatError>(checksum == XXH3_64bits(file.data(), covered),
                        "the engine file is damaged: its checksum does not match");
-  const bool fits = header.description_size < covered && format::align(sizeof header + header.description_size) <= covered;
+  const bool fits =
+      header.description_size < covered && format::align(sizeof header + header.description_size) <= covered;
   require<FormatError>(fits, "the engine file is malformed: its description runs past its end");
   return header;
 }

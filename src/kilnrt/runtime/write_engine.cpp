@@ -32,6 +32,7 @@ class Writer {
     description += text;
   }
 
+  void put(const std::string& text) { put(std::string_view(text)); }
   void put(DType dtype) { put(name_of(dtype)); }
   void put(Fn fn) { put(name_of(fn)); }
   void put(Port::Kind kind) { put(static_cast<int>(kind)); }
@@ -153,7 +154,9 @@ void write_engine(const SavedEngine& saved, const Sink& sink) {
   Writer writer;
   writer.put(saved);
   const size_t head_size = sizeof(format::Header) + writer.description.size();
-  format::Header header{{}, format::version, format::align(head_size) + writer.data_size + sizeof(XXH64_hash_t),
+  format::Header header{{},
+                        format::version,
+                        format::align(head_size) + writer.data_size + sizeof(XXH64_hash_t),
                         writer.description.size()};
   std::memcpy(header.magic, format::magic.data(), sizeof header.magic);
 
