@@ -156,9 +156,9 @@ class Remote : public testing::Test, OutputAllocator {
  protected:
   void start(const Network& network) { pool.emplace(std::make_shared<Executable>(network, backend), true); }
 
-  Floats call(const Tensor& x, Stream stream = nullptr, size_t misalignment = 0) {
-    const Tensor shifted =
-        Tensor::empty(DType::u8, std::vector<int64_t>{static_cast<int64_t>(x.bytes() + 16)});
+  Floats call(const HostTensor& x, Stream stream = nullptr, size_t misalignment = 0) {
+    const HostTensor shifted =
+        HostTensor::empty(DType::u8, std::vector<int64_t>{static_cast<int64_t>(x.bytes() + 16)});
     char* address = static_cast<char*>(shifted.data.get()) + misalignment;
     std::memcpy(address, x.data.get(), x.bytes());
     const TensorView view{{address}, x.dtype, x.shape};
@@ -176,11 +176,11 @@ class Remote : public testing::Test, OutputAllocator {
 
  private:
   Place allocate(int, DType dtype, std::span<const int64_t> shape) override {
-    result_ = Tensor::empty(dtype, shape);
+    result_ = HostTensor::empty(dtype, shape);
     return {result_.data.get()};
   }
 
-  Tensor result_;
+  HostTensor result_;
 };
 
 TEST_F(Remote, ARepeatedShapeAllocatesBindsAndWaitsForNothing) {

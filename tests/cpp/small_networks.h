@@ -11,16 +11,16 @@ namespace kilnrt::small {
 
 using Floats = std::vector<float>;
 
-inline Tensor floats(const Floats& values, std::vector<int64_t> shape = {}) {
+inline HostTensor floats(const Floats& values, std::vector<int64_t> shape = {}) {
   if (shape.empty()) shape = {static_cast<int64_t>(values.size())};
-  return Tensor::copy_of(DType::f32, shape, values.data());
+  return HostTensor::copy_of(DType::f32, shape, values.data());
 }
 
-inline Tensor integers(const std::vector<int64_t>& values) {
-  return Tensor::copy_of(DType::i64, {static_cast<int64_t>(values.size())}, values.data());
+inline HostTensor integers(const std::vector<int64_t>& values) {
+  return HostTensor::copy_of(DType::i64, {static_cast<int64_t>(values.size())}, values.data());
 }
 
-inline Floats values_of(const Tensor& tensor) {
+inline Floats values_of(const HostTensor& tensor) {
   const std::span<float> all = tensor.elements<float>();
   return {all.begin(), all.end()};
 }

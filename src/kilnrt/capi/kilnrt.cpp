@@ -25,8 +25,8 @@ struct kilnrt_engine {
         inputs(types_of(engine->model()->network->inputs())),
         outputs(types_of(engine->model()->network->outputs)) {}
 
-  static std::vector<Tensor> types_of(const Values& values) {
-    std::vector<Tensor> types;
+  static std::vector<HostTensor> types_of(const Values& values) {
+    std::vector<HostTensor> types;
     for (const Value value : values) {
       types.push_back({value.dtype()});
       for (const Expr& size : value.shape())
@@ -36,7 +36,7 @@ struct kilnrt_engine {
   }
 
   std::unique_ptr<Engine> engine;
-  std::vector<Tensor> inputs, outputs;  // with no data
+  std::vector<HostTensor> inputs, outputs;  // with no data
 };
 
 namespace {
@@ -94,7 +94,7 @@ kilnrt_tensor type_of(DType dtype, std::span<const int64_t> shape) {
           KILNRT_ON_HOST};
 }
 
-void fill_type(const std::vector<Tensor>& types, size_t index, kilnrt_tensor* type) {
+void fill_type(const std::vector<HostTensor>& types, size_t index, kilnrt_tensor* type) {
   require<InputError>(index < types.size(), "there are ", types.size(), " tensors, so none has the index ",
                       index);
   *given(type, "type") = type_of(types[index].dtype, types[index].shape);
@@ -277,7 +277,7 @@ kilnrt_status kilnrt_refit(kilnrt_engine* engine, const kilnrt_weight* weights, 
       const HostWeight host = host_weight(weight);
       require<InputError>(weight.strides == nullptr, "weight '", host.name,
                           "' must be row-major, with no strides");
-      copies[host.name] = Tensor::copy_of(host.dtype, host.sizes, host.data);
+      copies[host.name] = HostTensor::copy_of(host.dtype, host.sizes, host.data);
     }
     engine_of(engine).refit(copies);
   });

@@ -44,7 +44,7 @@ std::string list_of(const Json& sizes) {
 
 std::string type_of(const Json& tensor) { return text_of(tensor["dtype"]) + list_of(tensor["shape"]); }
 
-Json json_of(const Tensor& tensor) { return {{"dtype", name_of(tensor.dtype)}, {"shape", tensor.shape}}; }
+Json json_of(const HostTensor& tensor) { return {{"dtype", name_of(tensor.dtype)}, {"shape", tensor.shape}}; }
 
 std::string fixed(double value, int width = 0) {
   return str(std::fixed, std::setprecision(1), std::setw(width), value);
@@ -123,8 +123,8 @@ void build(const Arguments& arguments) {
 
 void run(const Arguments& arguments) {
   const std::unique_ptr<Engine> engine = open_engine(arguments);
-  const std::vector<Tensor> inputs = read_inputs(*engine, arguments.inputs);
-  const std::vector<Tensor> outputs = engine->run(inputs, {.seed = arguments.seed});
+  const std::vector<HostTensor> inputs = read_inputs(*engine, arguments.inputs);
+  const std::vector<HostTensor> outputs = engine->run(inputs, {.seed = arguments.seed});
   engine->synchronize();
 
   std::error_code error;
@@ -132,7 +132,7 @@ void run(const Arguments& arguments) {
   require(!error, "cannot make the folder ", arguments.output, ": ", error.message());
   Json json = {{"outputs", Json::array()}, {"updated_inputs", Json::array()}};
   std::string text;
-  const auto write = [&](const char* list, const std::string& name, const Tensor& tensor) {
+  const auto write = [&](const char* list, const std::string& name, const HostTensor& tensor) {
     const std::string path = std::filesystem::path(arguments.output) / (name + ".npy");
     write_npy(path, tensor);
     json[list].push_back(json_of(tensor));
@@ -151,7 +151,7 @@ void bench(const Arguments& arguments) {
   require<InputError>(arguments.inputs.empty() || arguments.shapes.empty(),
                       "give either .npy files or --shape, not both");
   const std::unique_ptr<Engine> engine = open_engine(arguments);
-  std::vector<Tensor> inputs;
+  std::vector<HostTensor> inputs;
   if (arguments.inputs.empty()) {
     inputs = choose_shapes(*engine, arguments.shapes);
     engine->prepare(views_of(inputs));  // refuses a shape before any memory is filled for it
@@ -168,7 +168,7 @@ void bench(const Arguments& arguments) {
                {"inputs", Json::array()},
                {"steps", Json::array()}};
   std::vector<std::string> types, latencies;
-  for (const Tensor& input : inputs) {
+  for (const HostTensor& input : inputs) {
     json["inputs"].push_back(json_of(input));
     types.push_back(type_of(json["inputs"].back()));
   }

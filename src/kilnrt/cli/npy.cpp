@@ -67,7 +67,7 @@ Header parse_header(std::string_view text) {
           parse_shape(value_of(text, "shape"))};
 }
 
-void copy_column_major(const char* from, const Tensor& to) {
+void copy_column_major(const char* from, const HostTensor& to) {
   const size_t size = size_of(to.dtype);
   std::vector<size_t> strides(to.shape.size(), size);
   for (size_t axis = to.shape.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * to.shape[axis];
@@ -104,7 +104,7 @@ std::string_view take_header(std::string_view& file) {
 
 }  // namespace
 
-Tensor parse_npy(std::string_view file) {
+HostTensor parse_npy(std::string_view file) {
   const Header header = parse_header(take_header(file));
   const size_t size = size_of(header.dtype);
   size_t expected = std::ranges::count(header.shape, 0) > 0 ? 0 : size;
@@ -114,7 +114,7 @@ Tensor parse_npy(std::string_view file) {
   require<FormatError>(expected == file.size(), "it has ", file.size(),
                        " bytes of data, and its shape needs ", expected);
 
-  Tensor tensor = Tensor::empty(header.dtype, header.shape);
+  HostTensor tensor = HostTensor::empty(header.dtype, header.shape);
   const std::span<char> bytes = tensor.elements<char>();
   if (header.is_column_major) {
     copy_column_major(file.data(), tensor);
@@ -130,7 +130,7 @@ Tensor parse_npy(std::string_view file) {
   return tensor;
 }
 
-Tensor read_npy(const std::string& path) {
+HostTensor read_npy(const std::string& path) {
   const Bytes file = map_file(path);
   try {
     return parse_npy({static_cast<const char*>(file.data.get()), file.size});
@@ -139,7 +139,7 @@ Tensor read_npy(const std::string& path) {
   }
 }
 
-void write_npy(const std::string& path, const Tensor& tensor) {
+void write_npy(const std::string& path, const HostTensor& tensor) {
   if (tensor.dtype == DType::bf16) return write_npy(path, converted(tensor, DType::f32));
   std::string header =
       str("{'descr': '", size_of(tensor.dtype) == 1 ? '|' : '<',
@@ -156,8 +156,8 @@ void write_npy(const std::string& path, const Tensor& tensor) {
   file.commit();
 }
 
-Tensor converted(const Tensor& tensor, DType dtype) {
-  Tensor result = Tensor::empty(dtype, tensor.shape);
+HostTensor converted(const HostTensor& tensor, DType dtype) {
+  HostTensor result = HostTensor::empty(dtype, tensor.shape);
   const std::span<char> from = tensor.elements<char>();
   char* to = result.elements<char>().data();
   for (size_t at = 0; at < from.size(); at += size_of(tensor.dtype), to += size_of(dtype)) {

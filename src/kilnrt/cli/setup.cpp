@@ -54,12 +54,12 @@ std::vector<std::string> names_of(const std::vector<Port>& ports) {
   return names;
 }
 
-Tensor number_input(const Port& port, const Tensor& given) {
+HostTensor number_input(const Port& port, const HostTensor& given) {
   const bool is_whole = is_integer(given.dtype) && given.shape.empty();
   const int64_t value = is_whole ? Scalar::read(given.dtype, given.data.get()).as_int() : -1;
   require<InputError>(value >= 0, "input '", port.name,
                       "': expected a rank-0 array with an integer of 0 or more");
-  return Tensor::empty(DType::u8, std::vector<int64_t>{value, 0});
+  return HostTensor::empty(DType::u8, std::vector<int64_t>{value, 0});
 }
 
 std::vector<int64_t> parse_sizes(std::string_view text, const std::string& option) {
@@ -110,14 +110,14 @@ std::unique_ptr<Engine> open_engine(const Arguments& arguments) {
   return load(arguments.model, options);
 }
 
-std::vector<Tensor> read_inputs(const Engine& engine, const std::vector<std::string>& paths) {
+std::vector<HostTensor> read_inputs(const Engine& engine, const std::vector<std::string>& paths) {
   const std::shared_ptr<const Model> model = engine.model();
   const std::vector<Port> ports = ports_of(*model);
   require<InputError>(paths.size() == ports.size(), "expected ", ports.size(), " .npy files (",
                       join(names_of(ports)), "), got ", paths.size());
-  std::vector<Tensor> inputs;
+  std::vector<HostTensor> inputs;
   for (size_t i = 0; i < paths.size(); ++i) {
-    Tensor tensor = read_npy(paths[i]);
+    HostTensor tensor = read_npy(paths[i]);
     if (ports[i].kind == Port::Kind::number) {
       tensor = number_input(ports[i], tensor);
     } else if (model->network->inputs()[i].dtype() == DType::bf16 && tensor.dtype == DType::f32) {
@@ -128,7 +128,7 @@ std::vector<Tensor> read_inputs(const Engine& engine, const std::vector<std::str
   return inputs;
 }
 
-std::vector<Tensor> choose_shapes(const Engine& engine, const std::vector<std::string>& shapes) {
+std::vector<HostTensor> choose_shapes(const Engine& engine, const std::vector<std::string>& shapes) {
   const std::shared_ptr<const Model> model = engine.model();
   const Values& inputs = model->network->inputs();
   const std::map<size_t, std::vector<int64_t>> given = parse_shapes(ports_of(*model), shapes);
@@ -142,7 +142,7 @@ std::vector<Tensor> choose_shapes(const Engine& engine, const std::vector<std::s
       if (terms.size() == 1) values[terms[0].factor] = (shape[axis] - size.offset()) / terms[0].coefficient;
     }
   }
-  std::vector<Tensor> types;
+  std::vector<HostTensor> types;
   for (size_t port = 0; port < inputs.size(); ++port) {
     for (const Expr& size : inputs[port].shape()) {
       for (const Expr& symbol : symbols_of(size)) {
@@ -155,12 +155,12 @@ std::vector<Tensor> choose_shapes(const Engine& engine, const std::vector<std::s
   return types;
 }
 
-std::vector<Tensor> generate_inputs(const std::vector<Tensor>& types) {
+std::vector<HostTensor> generate_inputs(const std::vector<HostTensor>& types) {
   std::mt19937 random;
   std::normal_distribution<double> normal;
-  std::vector<Tensor> inputs;
-  for (const Tensor& type : types) {
-    inputs.push_back(Tensor::empty(type.dtype, type.shape));
+  std::vector<HostTensor> inputs;
+  for (const HostTensor& type : types) {
+    inputs.push_back(HostTensor::empty(type.dtype, type.shape));
     const std::span<char> bytes = inputs.back().elements<char>();
     for (size_t at = 0; at < bytes.size(); at += size_of(type.dtype)) {
       const Scalar value =

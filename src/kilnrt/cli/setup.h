@@ -9,11 +9,11 @@ namespace kilnrt::cli {
 // Shows progress on the standard error, if loading takes long.
 std::unique_ptr<Engine> open_engine(const Arguments& arguments);
 
-std::vector<Tensor> read_inputs(const Engine& engine, const std::vector<std::string>& paths);
+std::vector<HostTensor> read_inputs(const Engine& engine, const std::vector<std::string>& paths);
 
 // The inputs' types, with no data. Sizes that `shapes` leave open are the smallest allowed, but not 0.
-std::vector<Tensor> choose_shapes(const Engine& engine, const std::vector<std::string>& shapes);
+std::vector<HostTensor> choose_shapes(const Engine& engine, const std::vector<std::string>& shapes);
 // Floats are normally distributed and flags are true. Integers are 0, the one index that is always valid.
-std::vector<Tensor> generate_inputs(const std::vector<Tensor>& types);
+std::vector<HostTensor> generate_inputs(const std::vector<HostTensor>& types);
 
 }  // namespace kilnrt::cli

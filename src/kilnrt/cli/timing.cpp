@@ -16,7 +16,7 @@ double microseconds_since(Clock::time_point start) {
 // Keeps the inputs and the results on the device, as a server would.
 class Harness : OutputAllocator {
  public:
-  Harness(Engine& engine, const std::vector<Tensor>& inputs) : engine_(engine), views_(views_of(inputs)) {
+  Harness(Engine& engine, const std::vector<HostTensor>& inputs) : engine_(engine), views_(views_of(inputs)) {
     for (TensorView& view : views_) {
       inputs_.push_back(engine.backend().allocate(std::max<size_t>(view.bytes(), 1)));
       if (view.bytes() > 0)
@@ -69,7 +69,7 @@ double Timing::percentile(double percent) const {
   return latencies[std::clamp<size_t>(rank, 1, latencies.size()) - 1];
 }
 
-Timing measure(Engine& engine, const std::vector<Tensor>& inputs, const Arguments& arguments) {
+Timing measure(Engine& engine, const std::vector<HostTensor>& inputs, const Arguments& arguments) {
   constexpr int warm_up_calls = 3;
   Harness harness(engine, inputs);
   for (int i = 0; i < warm_up_calls; ++i) harness.call();

@@ -14,6 +14,6 @@ struct Timing {
   double percentile(double percent) const;
 };
 
-Timing measure(Engine& engine, const std::vector<Tensor>& inputs, const Arguments& arguments);
+Timing measure(Engine& engine, const std::vector<HostTensor>& inputs, const Arguments& arguments);
 
 }  // namespace kilnrt::cli

@@ -8,11 +8,11 @@ namespace kilnrt {
 namespace {
 
 struct HostOutputs : OutputAllocator {
-  std::vector<Tensor> tensors;
+  std::vector<HostTensor> tensors;
 
   Place allocate(int port, DType dtype, std::span<const int64_t> shape) override {
     if (tensors.size() <= port) tensors.resize(port + 1);
-    tensors[port] = Tensor::empty(dtype, shape);
+    tensors[port] = HostTensor::empty(dtype, shape);
     return tensors[port].view().place;
   }
 };
@@ -24,7 +24,7 @@ void prepare_in(ContextPool& pool, std::span<const TensorView> inputs) {
 }
 
 void prepare_if_static(ContextPool& pool, const Network& network) {
-  std::vector<Tensor> types;
+  std::vector<HostTensor> types;
   for (const Value input : network.inputs()) {
     if (!is_static(input.shape())) return;
     types.push_back({input.dtype(), evaluate(input.shape(), {})});
@@ -74,7 +74,7 @@ void Engine::run(std::span<const TensorView> inputs, OutputAllocator& outputs, c
   context->run(inputs, outputs, options);
 }
 
-std::vector<Tensor> Engine::run(const std::vector<Tensor>& inputs, const CallOptions& options) {
+std::vector<HostTensor> Engine::run(const std::vector<HostTensor>& inputs, const CallOptions& options) {
   HostOutputs outputs;
   run(views_of(inputs), outputs, options);
   return std::move(outputs.tensors);
@@ -97,7 +97,7 @@ Weights Engine::state() const {
   Weights values;
   for (const auto& [buffer, address] : executable()->states()) {
     if (buffer->name.empty()) continue;
-    const Tensor tensor = Tensor::empty(buffer->type.dtype, evaluate(buffer->type.shape, {}));
+    const HostTensor tensor = HostTensor::empty(buffer->type.dtype, evaluate(buffer->type.shape, {}));
     backend_->copy(tensor.data.get(), address, tensor.bytes(), nullptr);
     values[buffer->name] = tensor;
   }

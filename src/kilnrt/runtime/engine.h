@@ -27,7 +27,7 @@ class Engine {
   // index or a failed assertion is one too, which a GPU reports as synchronize() says.
   void run(std::span<const TensorView> inputs, OutputAllocator& outputs, const CallOptions& options = {});
   // The same for tensors on the host, whatever the device.
-  std::vector<Tensor> run(const std::vector<Tensor>& inputs, const CallOptions& options = {});
+  std::vector<HostTensor> run(const std::vector<HostTensor>& inputs, const CallOptions& options = {});
 
   // Does now the tuning that the first call with these types and shapes would do.
   void prepare(std::span<const TensorView> inputs);

@@ -21,8 +21,10 @@ std::map<std::string, const Named*> by_group(const Model& model, const Weights& 
     require<InputError>(type == known->second.type, "weight '", name, "': expected ", known->second.type,
                         ", got ", type);
     const auto& [first_name, first] = *groups.try_emplace(known->second.group, &named).first->second;
-    const bool agree = first.data == tensor.data || std::memcmp(first.data.get(), tensor.data.get(), tensor.bytes()) == 0;
-    require<InputError>(agree, "weights '", first_name, "' and '", name, "' are tied, but their new values differ");
+    const bool agree =
+        first.data == tensor.data || std::memcmp(first.data.get(), tensor.data.get(), tensor.bytes()) == 0;
+    require<InputError>(agree, "weights '", first_name, "' and '", name,
+                        "' are tied, but their new values differ");
   }
   return groups;
 }
@@ -76,7 +78,7 @@ Model Model::with(const Weights& replacements) const {
     const auto known = weights.find(name);
     const auto group = known == weights.end() ? groups.end() : groups.find(known->second.group);
     if (group == groups.end()) return false;
-    const Tensor& tensor = group->second->second;
+    const HostTensor& tensor = group->second->second;
     bytes = {tensor.data, tensor.bytes()};
     return true;
   };

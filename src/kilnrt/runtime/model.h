@@ -7,7 +7,7 @@
 namespace kilnrt {
 
 // By their keys in the state dict.
-using Weights = std::map<std::string, Tensor>;
+using Weights = std::map<std::string, HostTensor>;
 
 struct WeightInfo {
   Type type;

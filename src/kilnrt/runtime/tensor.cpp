@@ -19,21 +19,21 @@ size_t TensorView::bytes() const {
   return total;
 }
 
-Tensor Tensor::empty(DType dtype, std::span<const int64_t> shape) {
-  Tensor tensor{dtype, {shape.begin(), shape.end()}};
+HostTensor HostTensor::empty(DType dtype, std::span<const int64_t> shape) {
+  HostTensor tensor{dtype, {shape.begin(), shape.end()}};
   tensor.data = allocate_host(std::max<size_t>(tensor.bytes(), 1));
   return tensor;
 }
 
-Tensor Tensor::copy_of(DType dtype, const std::vector<int64_t>& shape, const void* elements) {
-  Tensor tensor = empty(dtype, shape);
+HostTensor HostTensor::copy_of(DType dtype, const std::vector<int64_t>& shape, const void* elements) {
+  HostTensor tensor = empty(dtype, shape);
   if (tensor.bytes() > 0) std::memcpy(tensor.data.get(), elements, tensor.bytes());
   return tensor;
 }
 
-std::vector<TensorView> views_of(const std::vector<Tensor>& tensors) {
+std::vector<TensorView> views_of(const std::vector<HostTensor>& tensors) {
   std::vector<TensorView> views;
-  for (const Tensor& tensor : tensors) views.push_back(tensor.view());
+  for (const HostTensor& tensor : tensors) views.push_back(tensor.view());
   return views;
 }
 

@@ -24,14 +24,14 @@ struct TensorView {
 };
 
 // Owns its memory, which is on the host.
-struct Tensor {
+struct HostTensor {
   DType dtype = DType::f32;
   std::vector<int64_t> shape;
   std::shared_ptr<void> data;
 
   // Uninitialised.
-  static Tensor empty(DType dtype, std::span<const int64_t> shape);
-  static Tensor copy_of(DType dtype, const std::vector<int64_t>& shape, const void* elements);
+  static HostTensor empty(DType dtype, std::span<const int64_t> shape);
+  static HostTensor copy_of(DType dtype, const std::vector<int64_t>& shape, const void* elements);
 
   TensorView view() const { return {{data.get(), true}, dtype, shape}; }
   size_t bytes() const { return view().bytes(); }
@@ -41,7 +41,7 @@ struct Tensor {
   }
 };
 
-std::vector<TensorView> views_of(const std::vector<Tensor>& tensors);
+std::vector<TensorView> views_of(const std::vector<HostTensor>& tensors);
 
 // Gives a call the memory for its results. It is asked once for each, as soon as the size is known.
 class OutputAllocator {
