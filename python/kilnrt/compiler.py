@@ -84,7 +84,7 @@ def _build(program: Any, options: Any) -> int:
         if (decomposed := decompose(program, refused)) is None:
             raise
     if remaining := unsupported_nodes(decomposed):
-        raise refusal(refused, remaining)
+        raise refusal(refused, decomposed, remaining)
     return build(decomposed)
 
 

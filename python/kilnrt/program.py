@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -29,6 +28,15 @@ def _serialize_graph(program: Any) -> Any:
     serializer = serialize.GraphModuleSerializer(program.graph_signature, program.module_call_graph[:1])
     serializer.serialize_metadata = lambda node: {"stack_trace": node.meta.get("stack_trace") or ""}
     serializer.serialize_treespec = trees.spec_to_json
+    serialize_argument = serializer.serialize_argument_spec
+
+    def serialize_any_argument(argument: Any) -> Any:
+        # The serializer has no case for a result that is a symbolic bool.
+        if type(argument).__name__ == "SymBoolArgument":
+            return schema.Argument.create(as_sym_bool=schema.SymBoolArgument.create(as_name=argument.name))
+        return serialize_argument(argument)
+
+    serializer.serialize_argument_spec = serialize_any_argument
     module = program.graph_module
     # The serializer prints the whole graph for a log that is off.
     module.print_readable = lambda **_: ""
@@ -113,7 +121,6 @@ def unsupported_nodes(program: Any) -> list[UnsupportedNode]:
     return nodes
 
 
-@functools.cache
 def _decompositions() -> dict[str, tuple[Any, Any]]:
     table = {**torch._decomp.decomposition_table, **torch.export.default_decompositions().materialize()}
     return {str(op): (op, rule) for op, rule in table.items() if isinstance(op, torch._ops.OpOverload)}
@@ -124,12 +131,12 @@ def decompose(program: Any, refused: list[UnsupportedNode]) -> Any:
     missing = {node.target for node in refused if not node.has_converter}
     # An in-place operator becomes its functional form first.
     missing |= {target.replace("_.", ".") for target in missing}
-    if not missing or missing.isdisjoint(_decompositions()):
+    if not missing or missing.isdisjoint(available := _decompositions()):
         return None
     known = set(native.text(library.kilnrt_supported_operators).split())
     table = {
         op: rule
-        for name, (op, rule) in _decompositions().items()
+        for name, (op, rule) in available.items()
         if name in missing or known.isdisjoint((name, name.rpartition(".")[0]))
     }
     try:
@@ -138,10 +145,23 @@ def decompose(program: Any, refused: list[UnsupportedNode]) -> Any:
         return None
 
 
-def refusal(refused: list[UnsupportedNode], remaining: list[UnsupportedNode]) -> UnsupportedError:
-    """Names the model's own operators, on those of its lines where decomposing left something over."""
-    sources = {node.source for node in remaining}
-    nodes = [node for node in refused if node.source in sources] or remaining
+def _ancestors(sources: list[Any]) -> Iterator[tuple[str, str]]:
+    for source in sources:
+        yield source.name, str(source.target)
+        yield from _ancestors(source.from_node)
+
+
+def refusal(
+    refused: list[UnsupportedNode], decomposed: Any, remaining: list[UnsupportedNode]
+) -> UnsupportedError:
+    """Names the model's own operators, rather than the parts of them that decomposing left over."""
+    graphs = [module.graph for module in decomposed.graph_module.modules()]
+    history = {node.name: node.meta.get("from_node", []) for graph in graphs for node in graph.nodes}
+    originals = {(node.node, node.target): node for node in refused}
+    nodes = []
+    for node in remaining:
+        ancestors = _ancestors(history.get(node.node, []))
+        nodes.append(next((originals[key] for key in ancestors if key in originals), node))
     lines = {
         f"  {node.target} at {node.source or 'node ' + node.node}: {node.reason}": None for node in nodes
     }

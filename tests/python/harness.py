@@ -14,10 +14,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import kilnrt
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+import kilnrt
 
 ROOT = Path(__file__).resolve().parents[2]
 

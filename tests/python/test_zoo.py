@@ -2,10 +2,10 @@
 
 import copy
 
-import kilnrt
 import pytest
 import torch
 
+import kilnrt
 from bench import accuracy, zoo
 from harness import torch_device
 
