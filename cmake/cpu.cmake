@@ -1,6 +1,7 @@
 # The CPU back end's inner loops. They round as written, and their integers wrap around.
 file(GLOB simd_sources CONFIGURE_DEPENDS src/kilnrt/cpu/simd/*.cpp)
-file(GLOB hot_sources src/kilnrt/cpu/scan_sort.cpp src/kilnrt/cpu/tile_interpreter.cpp src/kilnrt/cpu/tile_memory.cpp)
+set(hot_sources scan_sort.cpp tile_interpreter.cpp tile_memory.cpp winograd.cpp)
+list(TRANSFORM hot_sources PREPEND src/kilnrt/cpu/)
 set_source_files_properties(${simd_sources} ${hot_sources} PROPERTIES COMPILE_OPTIONS
                             "-O2;-ffp-contract=off;-fwrapv;-fno-math-errno;-Wno-psabi")
 

@@ -178,11 +178,16 @@ TEST_F(Cpu, ProductsWithBiasAndEpilogue) {
 }
 
 TEST_F(Cpu, ConvolutionsOfEveryGrouping) {
-  constexpr int side = 9, window = 3;
+  constexpr int side = 19, window = 3;
   for (const DType dtype : {DType::f32, DType::bf16}) {
-    for (const auto& [inputs, outputs, groups] :
-         {std::tuple{3, 70, 1}, {4, 40, 2}, {21, 21, 21}, {6, 6, 3}}) {
-      const int depth = inputs / groups, stride = 2, size = 5;
+    for (const auto& [inputs, outputs, groups, stride] : {std::tuple{3, 70, 1, 2},
+                                                          {17, 70, 1, 1},
+                                                          {4, 40, 2, 2},
+                                                          {70, 70, 70, 1},
+                                                          {21, 21, 21, 2},
+                                                          {5, 5, 5, 3},
+                                                          {6, 6, 3, 2}}) {
+      const int depth = inputs / groups, size = (side - 1) / stride + 1;
       const Numbers x = random(inputs * side * side), w = random(outputs * depth * window * window);
       Numbers want(outputs * size * size);
       for (int i = 0; i < want.size(); ++i) {
@@ -202,6 +207,17 @@ TEST_F(Cpu, ConvolutionsOfEveryGrouping) {
       expect_close(run(convolve({{each, each}, groups}, image, filters, {}, {size, size})), want);
     }
   }
+}
+
+TEST_F(Cpu, AnInfinitePixelReachesItsWindowsAlone) {
+  constexpr int channels = 16, side = 12;
+  Numbers x(channels * side * side, 1);
+  x[5 * side + 6] = INFINITY;
+  const Value filters = weight(Numbers(channels * channels * 9, 1), {DType::f32, {channels, channels, 3, 3}});
+  const Value image = given(x, {DType::f32, {1, channels, side, side}});
+  const Numbers got = run(convolve({{{}, {}}}, image, filters, {}, {side - 2, side - 2}));
+  EXPECT_EQ(std::ranges::count(got, INFINITY), channels * 9);
+  EXPECT_EQ(std::ranges::count(got, channels * 9), got.size() - channels * 9);
 }
 
 TEST_F(Cpu, CausalAttentionWithSharedKeys) {

@@ -72,10 +72,10 @@ class AttentionOperation : public Operation {
  private:
   // c[rows, columns] = a[rows, depth] times the corner of a packed matrix.
   void multiply(Block block, const Matrix& matrix, const char* packed, int64_t columns) const {
-    float* c = block.c;
+    float* c = block.sink.c;
     for (int64_t column = 0; column < columns; column += simd_.panel) {
       block.b = packed + column * matrix.depth * sizeof(float);
-      block.c = c + column;
+      block.sink.c = c + column;
       block.columns = std::min<int64_t>(simd_.panel, matrix.columns - column);
       simd_.multiply(block);
     }
@@ -90,8 +90,7 @@ class AttentionOperation : public Operation {
               .a_pitch = q_.strides[2],
               .rows = rows,
               .depth = keys_.depth,
-              .c = scores,
-              .c_pitch = pitch_},
+              .sink = {scores, pitch_}},
              keys_, scratch + keys_at_, reach);
     for (int64_t row = 0; row < rows; ++row) {
       float* weights = scores + row * pitch_;
@@ -102,9 +101,8 @@ class AttentionOperation : public Operation {
       factors[row] = sum == 0 ? 0 : 1 / sum;
     }
     float* out = out_.at(context, batch, head, first);
-    multiply(
-        {.a = scores, .a_pitch = pitch_, .rows = rows, .depth = reach, .c = out, .c_pitch = out_.strides[2]},
-        values_, scratch + values_at_, values_.columns);
+    multiply({.a = scores, .a_pitch = pitch_, .rows = rows, .depth = reach, .sink = {out, out_.strides[2]}},
+             values_, scratch + values_at_, values_.columns);
     const Tile result = {reinterpret_cast<char*>(out), out_.strides[2] * int64_t{sizeof(float)}};
     times_(
         {result, {result, {reinterpret_cast<char*>(factors), sizeof(float), true}}, rows, values_.columns});

@@ -35,11 +35,8 @@ bool pack_matmul(Weights& weights, const kernel::Matmul& step) {
 void add_matmul(Pipeline& pipeline, Weights& weights, const kernel::Matmul& step,
                 const std::optional<kernel::Kernel>& epilogue) {
   const std::optional<View> shared = shared_matrix(step.b);
-  Product product = {.b = right_operand(shared.value_or(step.b), true),
-                     .bias = step.bias,
-                     .out = step.out,
-                     .epilogue = epilogue};
-  const bool paired = product.b.method == Method::pairs;
+  Product product = {.b = right_operand(shared.value_or(step.b), true)};
+  const bool paired = product.b.paired;
   product.a = left_operand(pipeline, step.a, paired);
 
   Sizes sizes = values_of(product.a.sizes), strides = values_of(product.a.strides);
@@ -56,7 +53,9 @@ void add_matmul(Pipeline& pipeline, Weights& weights, const kernel::Matmul& step
   for (const int64_t offset : offsets_of(sizes, strides)) {
     product.batches.push_back({offset, std::ssize(product.batches) * product.rows, 0});
   }
-  add_product(pipeline, weights, std::move(product));
+  Result result = {step.out, step.bias, epilogue};
+  if (step.bias) result.bias = pipeline.widened(*step.bias);
+  add_product(pipeline, weights, std::move(product), result);
 }
 
 }  // namespace kilnrt::cpu

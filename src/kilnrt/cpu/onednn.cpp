@@ -1,10 +1,9 @@
 // Convolutions through oneDNN, in float32. It shares the OpenMP pool with the other operations.
-#include "kilnrt/cpu/onednn.h"
-
 #include <dnnl.hpp>
 #include <utility>
 
 #include "kilnrt/base/error.h"
+#include "kilnrt/cpu/convolution.h"
 
 namespace kilnrt::cpu {
 namespace {

@@ -4,8 +4,6 @@
 
 #include <cstring>
 
-#include "kilnrt/cpu/simd/primitives.h"
-
 namespace kilnrt::cpu {
 
 int64_t padded_width(int64_t columns) { return round_up(columns, primitives().lanes); }
@@ -64,6 +62,46 @@ Memory Weights::packed(kernel::BufferId buffer, const Matrix& matrix, const Size
     });
     return copy;
   });
+}
+
+RightOperand right_operand(const kernel::View& b, bool may_pair) {
+  Sizes sizes = values_of(b.sizes), strides = values_of(b.strides);
+  const size_t rank = sizes.size();
+  const int size = size_of(b.dtype);
+  Matrix matrix = {size, sizes[rank - 2], sizes[rank - 1], strides[rank - 2], strides[rank - 1]};
+  const bool paired = may_pair && b.dtype == DType::bf16 && has_bf16_products() && matrix.depth % 2 == 0 &&
+                      matrix.depth_stride == 1 && matrix.column_stride % 2 == 0;
+  if (paired) matrix = {4, matrix.depth / 2, matrix.columns, 1, matrix.column_stride / 2};
+  sizes.resize(rank - 2);
+  Sizes offsets = offsets_of(sizes, strides);
+  for (int64_t& offset : offsets) offset = (offset + b.offset.value()) * size;
+  return {b.buffer, b.dtype, paired, matrix, std::move(offsets)};
+}
+
+Panels::Panels(RightOperand operand, Weights& weights)
+    : operand_(std::move(operand)), packed_(operand_.packed(weights)) {
+  if (matrix().size == 2) widen_ = primitives().convert(operand_.dtype, DType::f32);
+}
+
+std::span<const char> Panels::packed_part(const Part& part) const {
+  if (!packed_) return {};
+  const int64_t pitch = padded_width(columns_from(part.column)) * matrix().size;
+  const int64_t panel = part.batch * packed_size(matrix()) + part.column * matrix().depth * matrix().size;
+  return {static_cast<const char*>(packed_.get()) + panel + part.row * pitch,
+          static_cast<size_t>(part.depth * pitch)};
+}
+
+const void* Panels::part(const Context& context, char* scratch, const Part& part) const {
+  const int64_t count = part.depth * padded_width(columns_from(part.column));
+  char* raw = packed_ ? const_cast<char*>(packed_part(part).data()) : scratch + (widen_ ? count * 4 : 0);
+  if (!packed_) {
+    const char* from = context.address_of(operand_.buffer) + operand_.offsets[part.batch];
+    pack_panel(matrix(), from + part.row * matrix().depth_stride * matrix().size, part.column, part.depth,
+               raw);
+  }
+  if (!widen_) return raw;
+  widen_({{scratch}, {{raw}}, 1, count});
+  return scratch;
 }
 
 }  // namespace kilnrt::cpu

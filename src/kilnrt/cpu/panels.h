@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "kilnrt/cpu/pipeline.h"
+#include "kilnrt/cpu/simd/primitives.h"
 
 namespace kilnrt::cpu {
 
@@ -13,8 +14,6 @@ struct Matrix {
   int size;
   int64_t depth, columns;
   int64_t depth_stride, column_stride;
-
-  auto operator<=>(const Matrix&) const = default;
 };
 
 // `columns`, rounded up to whole vectors.
@@ -52,6 +51,49 @@ class Weights {
   std::vector<Memory> constants_;
   std::mutex mutex_;
   std::map<std::pair<kernel::BufferId, Sizes>, Memory> copies_;
+};
+
+// The matrices that start at `offsets`, in bytes.
+struct RightOperand {
+  kernel::BufferId buffer;
+  DType dtype;
+  bool paired;  // as in Block
+  Matrix matrix;
+  Sizes offsets;
+
+  // Null unless the buffer is constant.
+  Memory packed(Weights& weights) const { return weights.packed(buffer, matrix, offsets); }
+};
+
+// `b` is [batch..., K, N]. It is read in pairs of bfloat16 if the processor can, and `may_pair`.
+RightOperand right_operand(const kernel::View& b, bool may_pair);
+
+// Hands out parts of a right operand's panels, with elements of four bytes. A constant was packed
+// beforehand; any other operand is packed part by part.
+class Panels {
+ public:
+  // `depth` rows, from `row` on, of the panel that starts at `column`.
+  struct Part {
+    int64_t batch, column;
+    int64_t row, depth;
+  };
+
+  Panels(RightOperand operand, Weights& weights);
+
+  const Matrix& matrix() const { return operand_.matrix; }
+  bool is_packed() const { return packed_ != nullptr; }
+  int64_t columns_from(int64_t column) const { return std::min(panel_, matrix().columns - column); }
+  int64_t scratch_size(int64_t depth) const { return packed_ && !widen_ ? 0 : depth * panel_ * (4 + 2); }
+
+  const void* part(const Context& context, char* scratch, const Part& part) const;
+  // Empty unless it was packed beforehand.
+  std::span<const char> packed_part(const Part& part) const;
+
+ private:
+  RightOperand operand_;
+  Memory packed_;
+  Primitive widen_ = nullptr;
+  int64_t panel_ = primitives().panel;
 };
 
 }  // namespace kilnrt::cpu

@@ -12,6 +12,10 @@ inline Sizes values_of(const Shape& shape) { return evaluate(shape, {}); }
 // The offset of every element of a strided array, in row-major order.
 Sizes offsets_of(const Sizes& sizes, const Sizes& strides);
 
+inline bool is_static(const kernel::View& view) {
+  return view.offset.is_constant() && kilnrt::is_static(view.sizes) && kilnrt::is_static(view.strides);
+}
+
 // Axis i of the result is axis order[i] of `view`.
 kernel::View permuted(kernel::View view, const Axes& order);
 // [N, C, S...] as [N, S..., C].

@@ -23,10 +23,6 @@ KILNRT_INLINE Floats with_sign_of(Floats x, Floats magnitude) {
   return bits_as<Floats>(bits_as<Ints>(magnitude) | (bits_as<Ints>(x) & INT32_MIN));
 }
 
-// These keep NaN.
-KILNRT_INLINE Floats no_more_than(float limit, Floats x) { return limit < x ? limit : x; }
-KILNRT_INLINE Floats no_less_than(float limit, Floats x) { return limit > x ? limit : x; }
-
 // Adding this to a small number rounds it to an integer, which lands in the low bits.
 constexpr float rounder = 0x1.8p23F;
 

@@ -1,5 +1,5 @@
 // The innermost loops of matrix products and convolutions.
-#include "kilnrt/cpu/simd/vector.h"
+#include "kilnrt/cpu/simd/sink.h"
 
 namespace kilnrt::cpu::KILNRT_ISA {
 namespace {
@@ -10,12 +10,11 @@ struct Prefetch {
   int64_t step;
 };
 
-// `sum` plus the element of a row at `a`, times vector number `j` of a panel's row.
-template <Method M>
-KILNRT_INLINE Floats step(Floats sum, const float* a, int64_t j, Floats weights) {
-  if constexpr (M == Method::depthwise) return multiply_add(load<Floats>(a + j * lanes), weights, sum);
+// `sum` plus the element of a row at `a`, times a vector of a panel's row.
+template <bool Paired>
+KILNRT_INLINE Floats step(Floats sum, const float* a, Floats weights) {
 #ifdef __AVX512BF16__
-  if constexpr (M == Method::pairs) {
+  if constexpr (Paired) {
     return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(splat<Ints>(load<int32_t>(a))),
                             bits_as<__m512bh>(weights));
   }
@@ -24,7 +23,7 @@ KILNRT_INLINE Floats step(Floats sum, const float* a, int64_t j, Floats weights)
 }
 
 // `Rows` rows of the block from `first` on, summed in registers.
-template <Method M, int Rows, int Vectors>
+template <bool Paired, int Rows, int Vectors>
 void multiply_strip(const Block& block, int64_t first, Prefetch& prefetch) {
   Floats sums[Rows][Vectors];
   const float* rows[Rows];
@@ -34,6 +33,13 @@ void multiply_strip(const Block& block, int64_t first, Prefetch& prefetch) {
               (block.row_offsets ? block.row_offsets[first + i] : (first + i) * block.a_pitch);
 #pragma GCC unroll 4
     for (int j = 0; j < Vectors; ++j) sums[i][j] = Floats{};
+  }
+
+  if (const Sink& sink = block.sink; sink.addend) {
+#pragma GCC unroll 24
+    for (int64_t i = 0; i < Rows * Vectors; ++i) {
+      __builtin_prefetch(sink.addend + (first + i / Vectors) * sink.addend_pitch + i % Vectors * lanes);
+    }
   }
 
   const auto* b = static_cast<const float*>(block.b);
@@ -50,40 +56,27 @@ void multiply_strip(const Block& block, int64_t first, Prefetch& prefetch) {
 #pragma GCC unroll 8
       for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
-        for (int j = 0; j < Vectors; ++j) sums[i][j] = step<M>(sums[i][j], rows[i] + k, j, weights[j]);
+        for (int j = 0; j < Vectors; ++j) sums[i][j] = step<Paired>(sums[i][j], rows[i] + k, weights[j]);
       }
     }
   }
   prefetch.at = upcoming;
 
-  const int64_t pitch = block.c_pitch;
-  float* c = block.c + first * pitch;
-  const float* addend = block.accumulate ? c : block.bias;
-  const int64_t addend_pitch = block.accumulate ? pitch : 0;
-  const int64_t last = block.columns - int64_t{Vectors - 1} * lanes;
-#pragma GCC unroll 8
-  for (int i = 0; i < Rows; ++i) {
-#pragma GCC unroll 4
-    for (int64_t j = 0; j < Vectors; ++j) {
-      const int64_t count = j == Vectors - 1 ? last : lanes;
-      if (addend) sums[i][j] += load_up_to<Floats>(addend + i * addend_pitch + j * lanes, count);
-      store_up_to(c + i * pitch + j * lanes, sums[i][j], count);
-    }
-  }
+  drain_all(block.sink, first, 0, sums, block.columns - int64_t{Vectors - 1} * lanes);
 }
 
 using Strip = void (*)(const Block&, int64_t, Prefetch&);
 
-template <Method M, int Vectors, int... I>
+template <bool Paired, int Vectors, int... I>
 Strip find_strip(int64_t rows, std::integer_sequence<int, I...>) {
-  static constexpr Strip strips[] = {multiply_strip<M, I + 1, Vectors>...};
+  static constexpr Strip strips[] = {multiply_strip<Paired, I + 1, Vectors>...};
   return strips[rows - 1];
 }
 
-template <Method M, int Vectors = panel_vectors>
+template <bool Paired, int Vectors = panel_vectors>
 void multiply_panel(const Block& block) {
   if constexpr (Vectors > 1) {
-    if (block.columns <= int64_t{Vectors - 1} * lanes) return multiply_panel<M, Vectors - 1>(block);
+    if (block.columns <= int64_t{Vectors - 1} * lanes) return multiply_panel<Paired, Vectors - 1>(block);
   }
   const int64_t strips = (block.rows + strip_rows - 1) / strip_rows;
   const int64_t steps = strips * block.tap_count * block.depth;
@@ -95,7 +88,7 @@ void multiply_panel(const Block& block) {
   const int64_t height = block.rows / strips, taller = block.rows % strips;
   for (int64_t strip = 0, first = 0; strip < strips; ++strip) {
     const int64_t rows = height + (strip < taller);
-    find_strip<M, Vectors>(rows, lane_list<strip_rows>)(block, first, prefetch);
+    find_strip<Paired, Vectors>(rows, lane_list<strip_rows>)(block, first, prefetch);
     first += rows;
   }
 }
@@ -104,10 +97,9 @@ void multiply_panel(const Block& block) {
 
 void multiply(const Block& block) {
 #ifdef __AVX512BF16__
-  if (block.method == Method::pairs) return multiply_panel<Method::pairs>(block);
+  if (block.paired) return multiply_panel<true>(block);
 #endif
-  if (block.method == Method::depthwise) return multiply_panel<Method::depthwise>(block);
-  multiply_panel<Method::floats>(block);
+  multiply_panel<false>(block);
 }
 
 }  // namespace kilnrt::cpu::KILNRT_ISA

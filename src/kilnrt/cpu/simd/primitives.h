@@ -29,16 +29,22 @@ struct Grid {
   int64_t pitch, step;
 };
 
-enum class Method : uint8_t {
-  floats,
-  pairs,      // an element is two bfloat16, which are multiplied and summed; see has_bf16_products
-  depthwise,  // an element of `a` has a value for each column, and they lie side by side
+// Where sums go: c = clamp(sums + c + bias + addend), each part of which is optional. NaN stays NaN.
+struct Sink {
+  float* c;
+  int64_t pitch;  // in elements
+  bool accumulates = false;
+  const float* bias = nullptr;
+  const float* addend = nullptr;
+  int64_t addend_pitch = 0;
+  bool clamps = false;
+  float low = 0, high = 0;
 };
 
-// c = a * b + (c or bias), where b is one packed panel. A row of `a` is made of `tap_count` runs of
+// The product a * b, where b is one packed panel. A row of `a` is made of `tap_count` runs of
 // `depth` elements: a convolution has a run for each part of its window, a plain product has one.
 struct Block {
-  Method method = Method::floats;
+  bool paired = false;  // an element is two bfloat16, not a float32; see has_bf16_products
   const void* a;
   const int64_t* row_offsets = nullptr;  // in elements; without them, rows are `a_pitch` apart
   int64_t a_pitch = 0;
@@ -46,13 +52,22 @@ struct Block {
   int64_t tap_count = 1;
   int64_t rows, depth, columns;
   const void* b;  // [tap_count * depth, columns rounded up to whole vectors]
-  float* c;
-  int64_t c_pitch;
-  bool accumulate = false;
-  const float* bias = nullptr;
+  Sink sink;
   // Memory to bring into the cache meanwhile: the weights that come next.
   const char* upcoming = nullptr;
   int64_t upcoming_size = 0;
+};
+
+// One line of a depthwise convolution's result, for up to a panel of channels.
+struct Sweep {
+  const float* const* rows;  // the input lines under the window; null for those outside the input
+  int64_t row_count;
+  int64_t taps, stride, dilation, before;  // of the window, along the line
+  int64_t width, pixel_pitch;              // of the input
+  const float* weights;                    // [row_count * taps, weight_pitch]
+  int64_t weight_pitch;
+  int64_t pixels, channels;
+  Sink sink;
 };
 
 // Values are held as i32 (bool too), i64, f32 or f64. Other types only move and convert.
@@ -71,6 +86,12 @@ struct Primitives {
   Primitive (*fold_columns)(Fn fn, DType type);
   void (*move)(int size, Grid to, Grid from, int64_t rows, int64_t columns);
   void (*multiply)(const Block& block);
+  void (*sweep)(const Sweep& sweep);
+  // Winograd's F(2x2, 3x3). The first turns 4x4 pixels into [16, channels]. The second turns tiles of
+  // [16, panel] sums into the upper or lower `half` of their pixels, and says whether those are finite.
+  void (*transform_input)(const float* const* pixels, int64_t channels, float* out);
+  bool (*transform_output)(const float* tiles, int64_t pitch, int half, int64_t pixels, int64_t columns,
+                           const Sink& sink);
   // The heart of a softmax. Replaces each x with exp(y - max y), where y is x * scale + mask, and
   // returns their sum. That is 0 if every y is minus infinity. The row must end on a whole vector.
   float (*exponentiate)(float* row, int64_t count, float scale, const float* mask);

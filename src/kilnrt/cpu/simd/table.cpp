@@ -17,6 +17,9 @@ extern const Primitives table = {
     .fold_columns = find_fold_columns,
     .move = move,
     .multiply = multiply,
+    .sweep = sweep,
+    .transform_input = transform_input,
+    .transform_output = transform_output,
     .exponentiate = exponentiate,
 };
 

@@ -158,6 +158,23 @@ KILNRT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// These keep NaN.
+KILNRT_INLINE Floats no_more_than(float limit, Floats x) {
+#if KILNRT_VECTOR_BYTES == 64
+  return _mm512_maskz_min_ps(-1, splat<Floats>(limit), x);
+#else
+  return limit < x ? limit : x;
+#endif
+}
+
+KILNRT_INLINE Floats no_less_than(float limit, Floats x) {
+#if KILNRT_VECTOR_BYTES == 64
+  return _mm512_maskz_max_ps(-1, splat<Floats>(limit), x);
+#else
+  return limit > x ? limit : x;
+#endif
+}
+
 // Lanes `Start`, `Start + 1`, ... of `a` and `b` in turn.
 template <int Start, typename V, int... I>
 KILNRT_INLINE V interleave(V a, V b, std::integer_sequence<int, I...>) {
@@ -270,6 +287,10 @@ Primitive find_fold_rows(Fn fn, DType type);
 Primitive find_fold_columns(Fn fn, DType type);
 void move(int size, Grid to, Grid from, int64_t rows, int64_t columns);
 void multiply(const Block& block);
+void sweep(const Sweep& sweep);
+void transform_input(const float* const* pixels, int64_t channels, float* out);
+bool transform_output(const float* tiles, int64_t pitch, int half, int64_t pixels, int64_t columns,
+                      const Sink& sink);
 float exponentiate(float* row, int64_t count, float scale, const float* mask);
 
 }  // namespace kilnrt::cpu::KILNRT_ISA
