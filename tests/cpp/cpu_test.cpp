@@ -2,6 +2,7 @@
 // tiles, panels and slices end unevenly.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <numeric>

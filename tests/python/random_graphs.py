@@ -188,7 +188,9 @@ class Generator:
             sizes = [length if i == axis else size for i, size in enumerate(shape)]
             shapes = [[size if keep else 1 for size, keep in zip(sizes, mask, strict=True)] for mask in kept]
             argument_sets.append(tuple(map(self.tensor, shapes, dtypes)))
-        self.graph = Graph(argument_sets, [axis if axis is not None and mask[axis] else None for mask in kept])
+        self.graph = Graph(
+            argument_sets, [axis if axis is not None and mask[axis] else None for mask in kept]
+        )
         self.values = list(argument_sets[0])
         self.exact = [True, True]
 
@@ -242,7 +244,9 @@ class Generator:
             if not 0 < values[-1].numel() <= 100_000:
                 return False
             # A mutation may have changed any value.
-            for x, should_be_exact in list(zip(values, exact, strict=True))[0 if family is MUTATIONS else -1 :]:
+            for x, should_be_exact in list(zip(values, exact, strict=True))[
+                0 if family is MUTATIONS else -1 :
+            ]:
                 if not (is_exact(x) if should_be_exact else x.dtype == torch.float32 and x.abs().max() <= 32):
                     return False
         self.values, self.exact = runs[0], exact
@@ -267,5 +271,7 @@ def generate(seed):
     for _ in range(generator.random.randint(4, 16)):
         generator.add_line()
     read = set(map(int, re.findall(r"\bv(\d+)", " ".join(graph.lines))))
-    graph.outputs = [i for i in range(len(generator.values)) if i not in read or generator.random.random() < 0.1]
+    graph.outputs = [
+        i for i in range(len(generator.values)) if i not in read or generator.random.random() < 0.1
+    ]
     return graph
