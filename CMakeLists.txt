@@ -64,3 +64,6 @@ if(KILNRT_TESTS)
   target_link_libraries(kilnrt_tests PRIVATE kilnrt GTest::gtest_main)
   add_test(NAME core COMMAND kilnrt_tests)
 endif()
+
+include(cmake/package.cmake)
+include(cmake/sanitize.cmake)

@@ -5,6 +5,9 @@ APT_PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv nlohmann-j
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 TEST_JOBS ?= $(shell n=$(JOBS); echo $$((n < 12 ? n : 12)))
+SANITIZE ?= base;program;network;optimize;kernel;plan;cpu;runtime;capi
+CLANG ?= clang++-19
+FUZZ_SECONDS ?= 600
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 BIN := $(CURDIR)/.venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n $(TEST_JOBS) --dist worksteal
@@ -12,7 +15,7 @@ CXX_FILES = $(shell find src tests examples -name '*.cpp' -o -name '*.h' -o -nam
 
 export PYTHONPATH := $(CURDIR)/python
 
-.PHONY: demo test test-emulated test-wheel bench build wheel lint tidy format setup clean
+.PHONY: sanitize fuzz demo test test-emulated test-wheel bench build wheel lint tidy format setup clean
 .NOTPARALLEL:
 
 demo: build
@@ -28,6 +31,20 @@ test-emulated: build
 
 test-wheel: wheel
 	$(PYTEST) -n 0 tests/wheel
+
+# The C++ tests under ASan and UBSan. The baseline instruction set is the instrumented one.
+sanitize: setup
+	cmake -S . -B build-sanitize -G Ninja -DKILNRT_TESTS=ON -DPython_EXECUTABLE=$(BIN)/python \
+	    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DKILNRT_SANITIZE='$(SANITIZE)'
+	cmake --build build-sanitize -j $(JOBS) --target kilnrt_tests
+	KILNRT_CPU_ISA=baseline build-sanitize/kilnrt_tests --gtest_brief=1
+
+# Needs Clang 19 or later with libFuzzer. What it has learnt stays in build-fuzz/corpus.
+fuzz: build
+	$(BIN)/python tests/fuzz/seeds.py build-fuzz/corpus
+	cmake -S tests/fuzz -B build-fuzz -G Ninja -DCMAKE_CXX_COMPILER=$(CLANG)
+	cmake --build build-fuzz -j $(JOBS)
+	cd build-fuzz && ls corpus | xargs -P $(JOBS) -I % ./% corpus/% -max_total_time=$(FUZZ_SECONDS) -timeout=20
 
 bench: build
 	$(BIN)/python -m bench $(ARGS)
@@ -59,7 +76,7 @@ format: setup
 	$(BIN)/ruff check --fix
 
 clean:
-	rm -rf build build-wheel dist python/kilnrt/lib
+	rm -rf build build-* dist python/kilnrt/lib
 
 setup: build/python.stamp
 

@@ -2,6 +2,7 @@
 #include <xxhash.h>
 
 #include <cstring>
+#include <random>
 
 #include "kilnrt/runtime/file.h"
 #include "small_networks.h"

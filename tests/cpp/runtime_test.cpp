@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstring>
+#include <random>
 #include <thread>
 
 #include "kilnrt/cpu/backend.h"

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdio>
+#include <random>
 #include <thread>
 
 #include "kilnrt/base/error.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cstring>
+#include <random>
 
 #include "kilnrt/base/error.h"
 
@@ -51,10 +51,19 @@ namespace {
 
 constexpr const char* in_some_call = " (in this call, or an earlier one on its stream)";
 
+// SplitMix64, which needs no work to seed.
+uint64_t next_random(uint64_t& state) {
+  uint64_t bits = state += 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return bits ^ bits >> 31;
+}
+
 void check(const Guard& guard, const SymbolValues& sizes) {
   if (evaluate(guard.condition, sizes) != 0) return;
   std::vector<std::string> values;
-  for (const Expr& symbol : symbols_of(guard.condition)) values.push_back(str(symbol, " = ", sizes.at(symbol)));
+  for (const Expr& symbol : symbols_of(guard.condition))
+    values.push_back(str(symbol, " = ", sizes.at(symbol)));
   fail<InputError>(guard.message, values.empty() ? "" : "; got ", join(values));
 }
 
@@ -68,7 +77,7 @@ Context::Context(std::shared_ptr<const Executable> executable, bool is_remote)
       root_(std::make_unique<Frame>()),
       values_(executable_->symbols().size()) {
   std::random_device entropy;
-  random_.seed(uint64_t{entropy()} << 32 | entropy());
+  random_ = uint64_t{entropy()} << 32 | entropy();
   set_up(*root_, executable_->schedule());
 }
 
@@ -144,16 +153,17 @@ void* Context::reserve(Block& block, size_t size) {
 
 Launcher& Context::launcher(Frame& frame, const Phase& phase, Sized& sized) {
   if (sized.layout.size > arena_.size) {
-      // The arena is about to move, and launchers have its address built in.
-      for (Frame* each : frames_) {
-        for (PhaseCache& cache : each->caches) {
-          for (Sized& stale : cache.sizes) stale.launcher.reset();
-        }
+    // The arena is about to move, and launchers have its address built in.
+    for (Frame* each : frames_) {
+      for (PhaseCache& cache : each->caches) {
+        for (Sized& stale : cache.sizes) stale.launcher.reset();
       }
-      reserve(arena_, sized.layout.size);
+    }
+    reserve(arena_, sized.layout.size);
   }
   for (size_t i = 0; i < phase.temporaries.size(); ++i) {
-    frame.addresses[phase.temporaries[i].buffer] = static_cast<char*>(arena_.memory.get()) + sized.layout.offsets[i];
+    frame.addresses[phase.temporaries[i].buffer] =
+        static_cast<char*>(arena_.memory.get()) + sized.layout.offsets[i];
   }
   if (!sized.launcher) sized.launcher = phase.routine->bind(symbol_values(), frame.addresses, call_.stream);
   return *sized.launcher;
@@ -210,7 +220,7 @@ void Context::run(std::span<const TensorView> inputs, OutputAllocator& outputs, 
   executable_->inputs().bind(inputs, values_);
   executable_->inputs().check_memory(inputs);
   if (is_remote_) report_fault(" (in an earlier call; this call has not run)", options.stream);
-  if (options.seed) random_.seed(*options.seed);
+  if (options.seed) random_ = *options.seed;
   call_ = options;
   outputs_ = &outputs;
   copies_back_.clear();
@@ -244,11 +254,12 @@ void Context::prepare(std::span<const TensorView> inputs) {
     root_->addresses[id] = stand_ins.back().get();
     // Tuning reads the inputs, where stray indices or subnormal numbers would upset it.
     for (size_t at = 0; root_->plan().buffers[id].role == Role::input && at < size; at += zeros.size()) {
-      backend_.copy(static_cast<char*>(root_->addresses[id]) + at, zeros.data(), std::min(zeros.size(), size - at),
-                    nullptr);
+      backend_.copy(static_cast<char*>(root_->addresses[id]) + at, zeros.data(),
+                    std::min(zeros.size(), size - at), nullptr);
     }
   };
-  for (size_t port = 0; port < inputs.size(); ++port) stand_in(root_->plan().inputs[port], inputs[port].bytes());
+  for (size_t port = 0; port < inputs.size(); ++port)
+    stand_in(root_->plan().inputs[port], inputs[port].bytes());
   for (size_t i = 0; i < phase.placed.size(); ++i) stand_in(phase.placed[i], sizes.placed[i].bytes);
   launcher(*root_, phase, sizes);
   backend_.wait(nullptr);
@@ -279,7 +290,7 @@ void Context::read(void* to, const void* from, size_t size) {
 
 void Context::run_frame(Frame& frame) {
   if (frame.seed) {
-    const uint64_t seed = random_();
+    const uint64_t seed = next_random(random_);
     backend_.copy(frame.seed.get(), &seed, sizeof seed, call_.stream);
   }
   for (size_t i = 0; i < frame.caches.size(); ++i) {
@@ -308,8 +319,8 @@ void Context::run_segment(Frame& frame, const Phase& phase, Sized& sized) {
   const std::vector<kernel::Step>& steps = std::get<stage::Segment>(*phase.stage).steps;
   const std::vector<double> times = ready.profile(frame.addresses, call_.stream);
   for (size_t i = 0; i < steps.size(); ++i) {
- call_.profile->push_back({kind_of(steps[i]), steps[i].name, times.at(i)});
-}
+    call_.profile->push_back({kind_of(steps[i]), steps[i].name, times.at(i)});
+  }
 }
 
 void Context::run_bind(Frame& frame, const Phase& phase) {
@@ -363,8 +374,8 @@ void Context::run_while(Frame& frame, const stage::While& loop, PhaseCache& cach
   }
   for (size_t i = 0; i < count; ++i) {
     if (sized.result_bytes[i] == 0) continue;
-    backend_.copy(frame.addresses[loop.results[i]], body.addresses[body.plan().inputs[i]], sized.result_bytes[i],
-                  call_.stream);
+    backend_.copy(frame.addresses[loop.results[i]], body.addresses[body.plan().inputs[i]],
+                  sized.result_bytes[i], call_.stream);
   }
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <random>
 
 #include "kilnrt/runtime/executable.h"
 
@@ -79,7 +78,7 @@ class Context {
   std::vector<Frame*> frames_;   // the root and all nested ones
   std::vector<int64_t> values_;  // of the size symbols, by slot
   uint64_t clock_ = 0;
-  std::mt19937_64 random_;
+  uint64_t random_;
 
   // Of the call in progress.
   CallOptions call_;

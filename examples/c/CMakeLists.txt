@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.22)
+project(serve LANGUAGES C)
+
+find_package(kilnrt REQUIRED)
+add_executable(serve serve.c)
+target_link_libraries(serve PRIVATE kilnrt::c)

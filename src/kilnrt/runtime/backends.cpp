@@ -1,0 +1,18 @@
+// The one file that knows the back ends.
+#include "kilnrt/cpu/backend.h"
+#include "kilnrt/cuda/backend.h"
+#include "kilnrt/runtime/device.h"
+
+namespace kilnrt {
+
+Device Device::best() { return {cuda::device_count() > 0 ? Kind::cuda : Kind::cpu}; }
+
+bool Device::is_present() const { return kind != Kind::cuda || index < cuda::device_count(); }
+
+std::shared_ptr<Backend> make_backend(const Device& device, const BackendOptions& options) {
+  if (device.is_cpu()) return cpu::make_backend(options);
+  if (device.kind == Device::Kind::cuda) return cuda::make_backend(device.index, options);
+  return cuda::make_emulated_backend(options);
+}
+
+}  // namespace kilnrt

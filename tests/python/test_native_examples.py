@@ -1,0 +1,59 @@
+"""Installs the C and C++ libraries, and builds the examples against them outside the tree."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import kilnrt
+from harness import ROOT, Call
+
+BUILD = (Path(kilnrt.__file__).parent / "lib" / "libkilnrt.so").resolve().parent
+
+
+def run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    run("cmake", "--install", BUILD, "--prefix", folder / "first")
+    # An installation may be moved.
+    prefix = (folder / "first").rename(folder / "second place")
+    for language in ("c", "cpp"):
+        source = shutil.copytree(ROOT / "examples" / language, folder / language)
+        run("cmake", "-S", source, "-B", source / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
+        run("cmake", "--build", source / "build")
+    return folder
+
+
+def test_the_installed_examples(installed, tmp_path):
+    weight = torch.tensor([[1, -1], [0, 2], [0.5, 0.5]])
+
+    def check(printed, want):
+        np.testing.assert_allclose(np.float32(printed.split()), want.flatten(), rtol=1e-5)
+
+    printed = run(installed / "cpp/build/build_network", tmp_path / "built.kiln")
+    check(printed, (torch.tensor([1.0, 2, 3]) @ weight).relu().softmax(-1))
+    want = (torch.ones(2, 3) @ weight).relu().softmax(-1)
+    check(run(installed / "c/build/serve", tmp_path / "built.kiln"), want)
+    np.testing.assert_allclose(
+        kilnrt.load(tmp_path / "built.kiln")(x=np.ones((2, 3), "f4"))[0], want, rtol=1e-5
+    )
+
+    @torch.library.custom_op("demo::scaled_square", mutates_args=())
+    def scaled_square(x: torch.Tensor, scale: float) -> torch.Tensor:
+        return x * x * scale
+
+    scaled_square.register_fake(lambda x, scale: torch.empty_like(x))
+    model, ones = Call(lambda x: scaled_square(x + 1, 2.5)), torch.ones(3)
+    torch.export.save(torch.export.export(model, (ones,)), tmp_path / "custom.pt2")
+    run(installed / "cpp/build/custom_operator", tmp_path / "custom.pt2", tmp_path / "custom.kiln")
+    check(run(installed / "c/build/serve", tmp_path / "custom.kiln", "cpu"), model(ones))
+    assert "float32[3]" in run(installed / "second place/bin/kilnrt", "inspect", tmp_path / "custom.kiln")
