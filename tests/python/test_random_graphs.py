@@ -2,8 +2,9 @@
 
 import copy
 
-import kilnrt
 import torch
+
+import kilnrt
 from harness import assert_close, copies_on, observe, torch_device
 from random_graphs import generate
 
