@@ -20,6 +20,7 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
 
+import kilnrt
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -188,6 +189,8 @@ def difference(got, expected, precise, exact):
 
 def first_difference(function, case):
     got = observe(function, case.inputs)
+    if hasattr(function, "synchronize"):
+        function.synchronize()  # a GPU reports a bad index only then
     if len(got) != len(case.expected):
         return f"{len(got)} values instead of {len(case.expected)}"
     for index, row in enumerate(zip(got, case.expected, case.precise, case.exact, strict=True)):
@@ -196,14 +199,14 @@ def first_difference(function, case):
     return None
 
 
-def judge(case):
+def judge(case, device):
     """The outcome, and the reason for it."""
-    import kilnrt
-
     if case is None:
         return NO_EXPORT, ""
     try:
-        found = first_difference(kilnrt.compile(case.program, require_full_compilation=True), case)
+        found = first_difference(
+            kilnrt.compile(case.program, device=device, require_full_compilation=True), case
+        )
     except kilnrt.UnsupportedError as error:
         return UNSUPPORTED, str(error)
     except Exception as error:
@@ -223,7 +226,9 @@ def quieten():
 
 def run_entry(name, dtype, options):
     arguments = (name, dtype, options.device, options.samples, options.seed)
-    return judge(cached_case(options.cache, *arguments) if options.cache else make_case(*arguments))
+    return judge(
+        cached_case(options.cache, *arguments) if options.cache else make_case(*arguments), options.device
+    )
 
 
 def run_isolated(tasks, options, counts):
