@@ -8,9 +8,9 @@ Export is the main cost, so the samples of an entry share one graph. The exit st
 import argparse
 import copy
 import functools
+import itertools
 import logging
 import multiprocessing
-import pickle
 import random
 import sys
 import warnings
@@ -20,9 +20,10 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
 
-import kilnrt
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+import kilnrt
 
 DTYPES = ("float32", "float16", "int64", "bool")
 MATCH, SHAPES, UNSUPPORTED, NO_EXPORT, FAILURE = OUTCOMES = (
@@ -34,6 +35,7 @@ MATCH, SHAPES, UNSUPPORTED, NO_EXPORT, FAILURE = OUTCOMES = (
 )
 RTOL = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 UNINITIALISED = ("empty", "new_empty")
+UNSTABLE = ("sort", "argsort", "topk", "kthvalue")  # the order of equal elements is not defined
 LARGEST_INPUT = 100_000  # elements; a few samples are far larger, and only cost time
 
 
@@ -82,24 +84,26 @@ def generator_state(device):
     return torch.cuda.get_rng_state() if device == "cuda" else torch.get_rng_state()
 
 
+def is_usable(entry, sample):
+    args, kwargs = sample
+    if any(tensor.numel() > LARGEST_INPUT for tensor in tensors_in(sample)):
+        return False
+    if entry.name in UNSTABLE and not kwargs.get("stable") and len(args[0].unique()) < args[0].numel():
+        return False
+    try:
+        observe(Calls(entry.op, [sample]), tensors_in(sample))
+    except Exception:
+        return False
+    return True
+
+
 def choose_samples(entry, dtype, device, count, seed):
     """The first sample and a seeded draw of the rest, leaving out those that eager PyTorch rejects."""
     torch.manual_seed(seed)
     pool = [((s.input, *s.args), dict(s.kwargs)) for s in entry.sample_inputs(device, getattr(torch, dtype))]
     rest = pool[1:]
     random.Random(f"{entry.full_name} {dtype} {seed}").shuffle(rest)
-    chosen = []
-    for sample in pool[:1] + rest:
-        if len(chosen) == count:
-            break
-        if any(tensor.numel() > LARGEST_INPUT for tensor in tensors_in(sample)):
-            continue
-        try:
-            observe(Calls(entry.op, [sample]), tensors_in(sample))
-        except Exception:
-            continue
-        chosen.append(sample)
-    return chosen
+    return list(itertools.islice((s for s in pool[:1] + rest if is_usable(entry, s)), count))
 
 
 def try_export(op, samples):
@@ -159,7 +163,7 @@ def cached_case(folder, name, dtype, device, count, seed):
         if case:
             torch.export.save(case.program, archive)
         torch.save(case and (case.inputs, case.expected, case.precise, case.exact), data)
-    except (RuntimeError, pickle.PicklingError):
+    except Exception:
         data.unlink(missing_ok=True)  # PyTorch cannot save everything that it can export
     return case
 

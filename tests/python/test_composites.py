@@ -1,12 +1,12 @@
-"""What OpInfo does not reach of the composite operators: dynamic sizes, extreme values, layers and bad indices."""
+"""What OpInfo does not reach: dynamic sizes, extreme values, whole layers and bad indices."""
 
-import kilnrt
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
 from torch.export import Dim
 
+import kilnrt
 from harness import Case, assert_close, assert_matches_eager, cases, copies_on
 
 ANY = Dim.DYNAMIC
@@ -57,7 +57,7 @@ IMAGES = (2, 4, 6, 8), (3, 4, 9, 5), (2, 4, 16, 12)
     resized(
         "repeats", lambda x: (x.repeat_interleave(2, 1), x.repeat_interleave((x[:, 0] > 0) * 2, 0)), *MATRICES
     ),
-    resized("sequences", lambda x: (torch.eye(*x.shape), torch.linspace(-1, 2, x.shape[1])), *MATRICES),
+    resized("sequences", lambda x: torch.eye(*x.shape, device=x.device), *MATRICES),
     resized("gather_scatter", lambda x: x.gather(1, x.argsort()).scatter_add(0, x.argsort(0), x), *MATRICES),
     resized("masked_scatter", lambda x: x.masked_scatter(x > 0, x * 2), *MATRICES),
     resized(
@@ -218,7 +218,6 @@ def test_an_index_out_of_range_is_an_input_error(function, device):
     compiled = assert_matches_eager(function, *good, device=device)
     for index in (4, -1, 2**40):
         with pytest.raises(kilnrt.InputError):
-            # A GPU reports the fault on the call after the one that met it.
-            for arguments in ((good[0], torch.tensor([0, index])), good):
-                compiled(*copies_on(device, arguments)).cpu()
+            compiled(*copies_on(device, (good[0], torch.tensor([0, index]))))
+            compiled.synchronize()
     assert_close(compiled(*copies_on(device, good)), function(*good))

@@ -5,11 +5,17 @@
 namespace kilnrt {
 
 Converter widening(Value (*body)(const Call&, Value)) {
-  return [body](const Call& c) { return cast(body(c, widen(to_floating(c, c.self()))), c.result_dtype()); };
+  return [body](const Call& c) {
+    const Value x = cast(c.self(), widened(floating_type(c, c.result_dtype())));
+    return cast(body(c, x), c.result_dtype());
+  };
 }
 
 Converter widening(Value (*body)(Value)) {
-  return [body](const Call& c) { return cast(body(widen(to_floating(c, c.self()))), c.result_dtype()); };
+  return [body](const Call& c) {
+    const Value x = to_floating(c, c.self());
+    return cast(body(widen(x)), x.dtype());
+  };
 }
 
 Converter widening(Value (*body)(Value, Value)) {
@@ -116,6 +122,31 @@ Value position_of_extreme(Fn fn, Value x, int axis) {
 Value sum_over(Value x, int axis) { return squeeze(sum(x, {axis}), axis); }
 Value total(Fn fn, Value x) { return reshape(reduce(fn, x, all_axes(x.rank())), {}); }
 Value last_axis_norm(Value x, double order) { return squeeze(vector_norm(x, {x.rank() - 1}, order), -1); }
+
+Values repeat_while(const Values& carried, const Values& others,
+                    const std::function<Value(const Values&)>& goes_on,
+                    const std::function<Values(const Values&)>& step) {
+  Network& network = carried.at(0).network();
+  Values operands = carried;
+  operands.insert(operands.end(), others.begin(), others.end());
+  const auto inputs_of = [&](Network& nested) {
+    nested.origin = network.origin;
+    Values inputs;
+    for (const Value x : operands)
+      inputs.push_back(x ? input(nested, str("operand_", inputs.size()), x.type()) : x);
+    return inputs;
+  };
+  const auto condition = std::make_shared<Network>(), body = std::make_shared<Network>();
+  condition->outputs = {goes_on(inputs_of(*condition))};
+  body->outputs = step(inputs_of(*body));
+
+  std::erase(operands, Value());
+  const Value loop = network.add(op::While{condition, body}, operands, {});
+  Values results;
+  for (int i = 0; i < carried.size(); ++i)
+    results.push_back(network.add(op::Result{i}, {loop}, carried[i].type()));
+  return results;
+}
 
 Value segment_numbers(Value starts, const Expr& count) {
   starts = cast(starts, DType::i64);

@@ -17,11 +17,6 @@ Converter widening(Value (*body)(Value));
 // The same for two arguments, each a tensor or a number.
 Converter widening(Value (*body)(Value, Value));
 
-// For an operator that makes a new tensor: the result's recorded type already reflects these arguments.
-inline void ignore_placement(const Call& c) {
-  c.ignore({"dtype", "layout", "device", "pin_memory", "memory_format"});
-}
-
 // --- Small values
 
 // A size as a rank-0 value with the dtype of `like`.
@@ -87,6 +82,12 @@ Value total(Fn fn, Value x);
 Value last_axis_norm(Value x, double order);
 
 // --- Others
+
+// While `goes_on`, replaces the carried values by `step`'s, and gives the last of them. Both functions get
+// the carried values and then the others, in a network of their own; no value among the others stays so.
+Values repeat_while(const Values& carried, const Values& others,
+                    const std::function<Value(const Values&)>& goes_on,
+                    const std::function<Values(const Values&)>& step);
 
 // For each of `count` elements, the number of the last segment that starts at or before it.
 Value segment_numbers(Value starts, const Expr& count);

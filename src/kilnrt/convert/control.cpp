@@ -1,4 +1,5 @@
 // Operators that hold graphs: regions, branches and loops.
+#include <algorithm>
 #include <utility>
 
 #include "kilnrt/convert/common.h"
@@ -56,7 +57,8 @@ struct Nested {
       network->outputs.push_back(value_of(*network, output, output.element_type()));
     }
     for (const Datum& operand : inputs) {
-      refuse_unless(operand.tensor == nullptr || !operand.tensor->written(), "its graph writes to an operand");
+      refuse_unless(operand.tensor == nullptr || !operand.tensor->written(),
+                    "its graph writes to an operand");
     }
   }
 
@@ -123,6 +125,14 @@ Datum branch(const Call& c) {
   return results_of(c, c.network().add(op::If{first.network, second.network}, inputs, {}), *first.network);
 }
 
+bool is_random(const Network& network) {
+  return std::ranges::any_of(network.layers(), [](const Layer& layer) {
+    const auto* branches = std::get_if<op::If>(&layer.op);
+    if (branches != nullptr) return is_random(*branches->then_branch) || is_random(*branches->else_branch);
+    return std::holds_alternative<op::Seed>(layer.op);
+  });
+}
+
 Datum loop(const Call& c) {
   Data operands = c.at(2).items;
   for (const Datum& carried : operands) {
@@ -130,6 +140,8 @@ Datum loop(const Call& c) {
   }
   operands.insert(operands.end(), c.at(3).items.begin(), c.at(3).items.end());
   const Nested condition(c, graph_at(c, 0), operands), body(c, graph_at(c, 1), operands);
+  refuse_unless(!is_random(*condition.network) && !is_random(*body.network),
+                "a random operator in a loop would draw the same numbers on every turn");
   Value& goes_on = condition.network->outputs.at(0);
   goes_on = reshape(cast(goes_on, DType::boolean), {});
   const Value layer = c.network().add(op::While{condition.network, body.network}, values_among(operands), {});

@@ -67,7 +67,8 @@ Value fit_rank(Value values, int rank) {
   return values;
 }
 
-// x[:, mask] = values, where the mask starts at `axis`. Its positions are never needed, so the host does not wait.
+// x[:, mask] = values, where the mask starts at `axis`. Its positions are never needed, so the host does not
+// wait.
 Value masked_put(Value x, int axis, Value mask, Value values, bool accumulate) {
   const Shape after = sub_shape(x.shape(), axis + mask.rank());
   mask = cast(mask, DType::boolean);
@@ -111,6 +112,12 @@ Datum embedding(const Call& c) {
 
 Datum masked_select(const Call& c) {
   const Shape shape = broadcast_shapes(c.self().shape(), c.tensor("mask").shape());
+  // PyTorch 2.11 bounds the result by the size of the tensor before it is broadcast, and asserts that bound.
+  const aten::Meta* meta = c.recorded_result();
+  const int64_t traced =
+      meta != nullptr && meta->sizes.at(0) ? meta->sizes[0]->range().max : Range::unbounded;
+  refuse_unless(shape == c.self().shape() || !provably_less(traced, count_of(shape)),
+                "PyTorch traced it for fewer elements than the mask can select; expand the tensor first");
   return advanced_index(flatten(broadcast(c.self(), shape)), {flatten(broadcast(c.tensor("mask"), shape))});
 }
 
@@ -125,7 +132,8 @@ Value advanced_index(Value x, const Values& indices) {
     return advanced_index(unsqueeze(x, 0), {unsqueeze(indices[0], 0)});
   }
   const Values plain = plain_indices(x, indices);
-  if (std::ranges::count_if(plain, is_given) == 1) return take(x, static_cast<int>(plain.size()) - 1, plain.back());
+  if (std::ranges::count_if(plain, is_given) == 1)
+    return take(x, static_cast<int>(plain.size()) - 1, plain.back());
   return gather(x, leading_indices(x, plain));
 }
 
@@ -136,7 +144,8 @@ Value advanced_put(Value x, const Values& indices, Value values, bool accumulate
     return masked_put(x, static_cast<int>(first - indices.begin()), *first, values, accumulate);
   }
   const Values leading = leading_indices(x, plain_indices(x, indices));
-  const int rank = std::ranges::max(leading, {}, &Value::rank).rank() + x.rank() - static_cast<int>(leading.size());
+  const int rank =
+      std::ranges::max(leading, {}, &Value::rank).rank() + x.rank() - static_cast<int>(leading.size());
   const Fn sum = x.dtype() == DType::boolean ? Fn::max : Fn::add;
   return scatter(x, leading, fit_rank(values, rank), accumulate ? std::optional(sum) : std::nullopt);
 }

@@ -103,7 +103,7 @@ Value integers(const Call& c, const Type& type) {
 // The shape is the "size" argument, or that of the tensor arguments.
 Converter drawing(Distribution distribution) {
   return [distribution](const Call& c) {
-    ignore_placement(c);
+    c.ignore({"dtype"});
     Shape shape = c.sizes("size", Shape{});
     for (const char* name : {"self", "mean", "std"}) {
       if (c.has(name) && c[name].kind == Datum::Kind::tensor)
@@ -114,7 +114,7 @@ Converter drawing(Distribution distribution) {
 }
 
 Datum permutation(const Call& c) {
-  ignore_placement(c);
+  c.ignore({"dtype"});
   const Expr count = c.size("n");
   return cast(sort_positions(random_bits(c, {count}), 0, false, count), c.result_dtype());
 }

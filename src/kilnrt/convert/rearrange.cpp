@@ -258,7 +258,7 @@ Rows rearrange_converters() {
       {"repeat_interleave.Tensor",
        [](const Call& c) { return cast(repeated_positions(c, c.self()), c.self().dtype()); }},
       {"meshgrid",
-       [](const Call& c) { return grid_of(c.tensors("tensors"), c.text("indexing", "ij") == "xy"); }},
+       [](const Call& c) { return grid_of(c.tensors("tensors"), c.text("indexing", "ij") == "xy"); }, always},
       {"cartesian_prod", cartesian_product},
       {"one_hot", one_hot},
   };

@@ -65,37 +65,24 @@ Value run_unrolled(const Recurrence& recurrence, Value from_inputs, Values& stat
 Value run_loop(const Recurrence& recurrence, Value from_inputs, Values& state, bool backwards) {
   Network& network = from_inputs.network();
   const Expr length = from_inputs.size(0);
-  // Carried: the count of steps done, the hidden states so far, and the state.
-  Values operands = {full(network, 0, DType::i64),
-                     full(network, 0, state[0].dtype(), Shape{length} + state[0].shape())};
-  operands.insert(operands.end(), state.begin(), state.end());
-  const size_t carried = operands.size();
-  for (const Value other : {from_inputs, recurrence.weight, recurrence.bias, recurrence.projection}) {
-    if (other) operands.push_back(other);
-  }
+  // The count of steps done, the hidden states so far, and the state.
+  Values carried = {full(network, 0, DType::i64),
+                    full(network, 0, state[0].dtype(), Shape{length} + state[0].shape())};
+  carried.insert(carried.end(), state.begin(), state.end());
 
-  const auto condition = std::make_shared<Network>(), body = std::make_shared<Network>();
-  for (Network* nested : {condition.get(), body.get()}) {
-    nested->origin = network.origin;
-    for (const Value operand : operands)
-      input(*nested, str("operand_", nested->inputs().size()), operand.type());
-  }
-  condition->outputs = {lt(condition->inputs()[0], size_value(*condition, length))};
-
-  const Values& in = body->inputs();
-  const Recurrence inner{recurrence.cell, in[carried + 1], recurrence.bias ? in[carried + 2] : Value(),
-                         recurrence.projection ? in.back() : Value()};
-  const Value time = backwards ? size_value(*body, length - 1) - in[0] : in[0];
-  const Values next = inner.step(gather(in[carried], {time}), Values(in.begin() + 2, in.begin() + carried));
-  body->outputs = {in[0] + 1, scatter(in[1], {time}, next[0])};
-  body->outputs.insert(body->outputs.end(), next.begin(), next.end());
-
-  const Value loop = network.add(op::While{condition, body}, operands, {});
-  const auto result = [&](int index) {
-    return network.add(op::Result{index}, {loop}, operands[index].type());
+  const auto goes_on = [&](const Values& in) { return lt(in[0], size_like(in[0], length)); };
+  const auto step = [&](const Values& in) {
+    const auto others = in.begin() + std::ssize(carried);
+    const Recurrence inner{recurrence.cell, others[1], others[2], others[3]};
+    const Value time = backwards ? size_like(in[0], length - 1) - in[0] : in[0];
+    Values next = inner.step(gather(others[0], {time}), Values(in.begin() + 2, others));
+    next.insert(next.begin(), {in[0] + 1, scatter(in[1], {time}, next[0])});
+    return next;
   };
-  for (int part = 0; part < state.size(); ++part) state[part] = result(2 + part);
-  return result(1);
+  const Values last = repeat_while(
+      carried, {from_inputs, recurrence.weight, recurrence.bias, recurrence.projection}, goes_on, step);
+  state.assign(last.begin() + 2, last.end());
+  return last[1];
 }
 
 // An LSTM's state is a list, and the others' a tensor.

@@ -63,14 +63,25 @@ size_t complexity(const Expr& e) {
 Datum datum_of(const Argument& argument) {
   Datum datum;
   switch (argument.kind) {
-    case Argument::Kind::boolean: return Datum::boolean(argument.number.as_int());
-    case Argument::Kind::integer: return Expr(argument.number.as_int());
-    case Argument::Kind::real: return Datum::real(argument.number.as_double());
-    case Argument::Kind::unsupported: refuse(argument.text, " is not supported");
-    case Argument::Kind::string: datum.kind = Datum::Kind::string; break;
-    case Argument::Kind::dtype: datum.kind = Datum::Kind::dtype; break;
-    case Argument::Kind::graph: datum.kind = Datum::Kind::graph; break;
-    default: break;
+    case Argument::Kind::boolean:
+      return Datum::boolean(argument.number.as_int());
+    case Argument::Kind::integer:
+      return Expr(argument.number.as_int());
+    case Argument::Kind::real:
+      return Datum::real(argument.number.as_double());
+    case Argument::Kind::unsupported:
+      refuse(argument.text, " is not supported");
+    case Argument::Kind::string:
+      datum.kind = Datum::Kind::string;
+      break;
+    case Argument::Kind::dtype:
+      datum.kind = Datum::Kind::dtype;
+      break;
+    case Argument::Kind::graph:
+      datum.kind = Datum::Kind::graph;
+      break;
+    default:
+      break;
   }
   datum.text = argument.text;
   datum.dtype = argument.dtype;
@@ -99,15 +110,18 @@ Expr Scope::settle(const Expr& ours, const aten::Meta::Size& recorded) {
   if (recorded && recorded->is_symbol()) sizes_.try_emplace(*recorded, ours);
   const std::optional<Expr> theirs = known(recorded);
   if (!theirs || *theirs == ours) return ours;
-  refuse_unless(!(ours - *theirs).is_constant(), "KilnRT computes a size of ", ours, " where PyTorch has ", *theirs);
-  network_.guard(equal(ours, *theirs), str("the model was exported for inputs where ", ours, " is ", *theirs));
+  refuse_unless(!(ours - *theirs).is_constant(), "KilnRT computes a size of ", ours, " where PyTorch has ",
+                *theirs);
+  network_.guard(equal(ours, *theirs),
+                 str("the model was exported for inputs where ", ours, " is ", *theirs));
   return complexity(*theirs) <= complexity(ours) ? *theirs : ours;
 }
 
 Datum Scope::stand_in(const aten::Meta& meta) {
   const auto size_for = [this](const aten::Meta::Size& recorded, Range range) {
     if (const auto size = known(recorded)) return *size;
-    return settle(size_from(input(network_, "", {DType::i64, {}}), recorded ? recorded->range() : range), recorded);
+    return settle(size_from(input(network_, "", {DType::i64, {}}), recorded ? recorded->range() : range),
+                  recorded);
   };
   if (!meta.unsupported.empty()) return {};
   if (meta.kind == aten::Meta::Kind::integer) return size_for(meta.value, {});
@@ -140,7 +154,8 @@ Datum Scope::conform(Datum datum, const aten::Meta* meta) {
 Datum Scope::storage_of(const Datum& datum) {
   if (datum.tensor == nullptr) refuse("its first argument must be a tensor");
   Tensor& owner = datum.tensor->owner();
-  const std::optional<Axes> order = owner.storage() != nullptr ? memory_order(*owner.storage()) : std::nullopt;
+  const std::optional<Axes> order =
+      owner.storage() != nullptr ? memory_order(*owner.storage()) : std::nullopt;
   if (!order) refuse("it addresses the memory of a tensor whose elements are not dense");
   const auto view = [order = *order](Value x) { return flatten(permute(x, order)); };
   Datum storage = view(owner.read());
@@ -166,11 +181,17 @@ Datum Scope::result(const Match& match, const std::shared_ptr<const Call>& call,
   const bool is_view = match.row->is_view != nullptr && !match.copies && match.row->is_view(*call);
   if (is_view) {
     datum = conform(datum, meta);
-    const auto view = [row = match.row, call, index, shape = datum.value.shape()](Value parent) {
-      return restate(item_of(row->convert(call->with_self(parent)), index).value, shape);
+    // Where the first argument is a list, each result is a view of the item in the same place.
+    const bool of_list = call->at(0).kind == Datum::Kind::list;
+    const Datum& source = of_list ? call->at(0).items.at(index) : call->at(0);
+    const auto view = [row = match.row, call, index, of_list, old = source.value,
+                       shape = datum.value.shape()](Value parent) {
+      const Call again = of_list ? call->with_tensors([&](Value x) { return x == old ? parent : x; }, {})
+                                 : call->with_self(parent);
+      return restate(item_of(row->convert(again), index).value, shape);
     };
-    if (call->at(0).tensor == nullptr) refuse("its first argument must be a tensor");
-    datum.tensor = &tensors_.emplace_back(*call->at(0).tensor, view, datum.value);
+    if (source.tensor == nullptr) refuse("its first argument must be a tensor");
+    datum.tensor = &tensors_.emplace_back(*source.tensor, view, datum.value);
     return datum;
   }
 
@@ -201,7 +222,8 @@ void Scope::convert(const aten::Node& node, const Match& match, const aten::Grap
 
   const std::vector<Argument>& results = flat_results(node);
   for (size_t i = 0; i < results.size(); ++i) {
-    if (results[i].kind == Argument::Kind::name) names[results[i].text] = result(match, call, i, item_of(converted, i));
+    if (results[i].kind == Argument::Kind::name)
+      names[results[i].text] = result(match, call, i, item_of(converted, i));
   }
 }
 
@@ -225,7 +247,8 @@ std::vector<Datum> Scope::run(const aten::Graph& graph, std::vector<Datum> input
     } catch (const std::bad_alloc&) {
       throw;
     } catch (const std::exception& error) {
-      conversion_.refused.push_back({*network_.origin, error.what(), conversion_.position, match.row != nullptr});
+      conversion_.refused.push_back(
+          {*network_.origin, error.what(), conversion_.position, match.row != nullptr});
       for (const Argument& result : flat_results(node)) {
         const auto meta = graph.values.find(result.text);
         names[result.text] = meta == graph.values.end() ? Datum() : stand_in(meta->second);

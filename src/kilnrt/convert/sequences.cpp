@@ -8,7 +8,7 @@ namespace {
 
 Converter creating(Value (*body)(const Call&)) {
   return [body](const Call& c) {
-    ignore_placement(c);
+    c.ignore({"dtype"});
     return cast(body(c), c.result_dtype());
   };
 }

@@ -161,7 +161,8 @@ Datum bin_count(const Call& c) {
   const Value x = cast(c.self(), DType::i64);
   const Expr bins =
       size_from(maximum(total(Fn::max, x), size_like(x, c.size("minlength", 0) - 1)) + 1, {.min = 0});
-  const DType dtype = c.result_dtype();
+  DType dtype = DType::i64;
+  if (c.has("weights")) dtype = c.tensor("weights").dtype() == DType::f32 ? DType::f32 : DType::f64;
   return scatter(full(c.network(), 0, dtype, {bins}), {x}, c.operand("weights", dtype, 1), Fn::add);
 }
 

@@ -1,4 +1,4 @@
-// Special functions, from their series and expansions. They are computed in f64 whatever the tensor's type.
+// Special functions, from their series and expansions. Most are computed in f64.
 #include <array>
 
 #include "kilnrt/convert/composite.h"
@@ -89,33 +89,25 @@ Value hurwitz_zeta(Value s, Value q) {
   return select(eq(q, HUGE_VAL), 0, result);
 }
 
-// The derivative of pi cot(pi x) of this order, which is a polynomial in the cotangent.
-Value cotangent_derivative(Value x, int order) {
-  std::vector<double> polynomial = {0, pi};
-  for (int done = 0; done < order; ++done) {
-    std::vector<double> next(polynomial.size() + 1);
-    for (int k = 1; k < polynomial.size(); ++k) {
-      next[k - 1] -= pi * k * polynomial[k];
-      next[k + 1] -= pi * k * polynomial[k];
-    }
-    polynomial = std::move(next);
-  }
-  const Value cotangent = 1 / map(Fn::tan, pi * (x - map(Fn::round, x)));
-  Value result = scalar_like(x, polynomial.back());
-  for (int k = static_cast<int>(polynomial.size()) - 2; k >= 0; --k)
-    result = result * cotangent + polynomial[k];
-  return result;
+// For a negative q, the terms below zero are those of two other such sums, mirrored.
+Value zeta(Value s, Value q) {
+  const Value negative = lt(q, 0), fraction = q - floor(q);
+  const Value mirrored = hurwitz_zeta(s, 1 - fraction) - hurwitz_zeta(s, 1 - q);
+  const Value above_zero = hurwitz_zeta(s, select(negative, fraction, q));
+  const Value result = above_zero + select(negative, map(Fn::pow, -1, s) * mirrored, 0);
+  return select(lt(s, 1), NAN, select(eq(s, 1) | is_pole(q), HUGE_VAL, result));
+}
+
+Datum zeta_of_two(const Call& c) {
+  return cast(zeta(c.operand("self", DType::f64), c.operand("other", DType::f64)), c.result_dtype());
 }
 
 Datum polygamma(const Call& c) {
   const Value x = cast(c.tensor("self"), DType::f64);
   const int64_t order = c.integer("n");
-  refuse_unless(order <= 20, "orders above 20 are not supported");
   if (order == 0) return cast(digamma(x), c.result_dtype());
-  const double sign = order % 2 == 1 ? 1 : -1, factorial = std::tgamma(order + 1);
-  const Value direct = sign * factorial * hurwitz_zeta(scalar_like(x, order + 1), select(lt(x, 0), 1 - x, x));
-  const Value reflected = -sign * direct - cotangent_derivative(x, static_cast<int>(order));
-  return cast(select(is_pole(x), sign * HUGE_VAL, select(lt(x, 0), reflected, direct)), c.result_dtype());
+  const double factor = (order % 2 == 1 ? 1 : -1) * std::tgamma(order + 1);
+  return cast(factor * zeta(scalar_like(x, order + 1), x), c.result_dtype());
 }
 
 Value multivariate_log_gamma(const Call& c, Value x) {
@@ -125,7 +117,7 @@ Value multivariate_log_gamma(const Call& c, Value x) {
   return sum_over(map(Fn::lgamma, unsqueeze(x, x.rank()) - halves), x.rank()) + constant;
 }
 
-// --- Modified Bessel functions of the first kind
+// --- Bessel functions
 
 template <int Order, bool Scaled>
 Value bessel_i(Value x) {
@@ -139,8 +131,55 @@ Value bessel_i(Value x) {
   return Order == 1 ? copy_sign(result, x) : result;
 }
 
+// Scaled, it is the integral of exp(x - x cosh t) cosh(order t) over t > 0, which is so smooth that the
+// trapezoid rule has every digit.
+template <int Order, bool Scaled>
+Value bessel_k(Value x) {
+  constexpr int nodes = 256;
+  const Value column = unsqueeze(x, -1), k = cast(iota(x.network(), nodes), x.dtype());
+  const Value step = map(Fn::asinh, sqrt(25 / column)) * (2.0 / nodes), t = step * k;
+  const Value heights = exp(-2 * column * square(map(Fn::sinh, t / 2))) * map(Fn::cosh, t * Order);
+  const Value integral = sum_over(select(eq(k, 0), heights / 2, heights) * step, x.rank());
+  return select(eq(x, 0), HUGE_VAL, select(eq(x, HUGE_VAL), 0, Scaled ? integral : integral * exp(-x)));
+}
+
 Value spherical_bessel(Value x) {
   return select(eq(x, 0), 1, select(is_infinite(x), 0, map(Fn::sin, x) / x));
+}
+
+// --- Orthogonal polynomials, whose degree is a tensor too
+
+// The polynomial of degree k + 1, from those of degrees k and k - 1.
+using Next = Value (*)(Value x, Value k, Value last, Value earlier);
+
+Value chebyshev(Value x, Value, Value last, Value earlier) { return 2 * x * last - earlier; }
+Value hermite(Value x, Value k, Value last, Value earlier) { return 2 * x * last - 2 * k * earlier; }
+Value hermite_e(Value x, Value k, Value last, Value earlier) { return x * last - k * earlier; }
+Value laguerre(Value x, Value k, Value last, Value earlier) {
+  return ((2 * k + 1 - x) * last - k * earlier) / (k + 1);
+}
+Value legendre(Value x, Value k, Value last, Value earlier) {
+  return ((2 * k + 1) * x * last - k * earlier) / (k + 1);
+}
+
+// The polynomial of degree 1 is slope * x + intercept. A shifted family takes 2 x - 1 for x.
+Converter polynomial(Next next, double slope, double intercept, bool is_shifted = false) {
+  return [=](const Call& c) {
+    const Value given = c.operand("x", widened(c.result_dtype())),
+                degree = cast(c.operand("n", given.dtype()), DType::i64);
+    const Value x =
+        broadcast(is_shifted ? 2 * given - 1 : given, broadcast_shapes(given.shape(), degree.shape()));
+    // The loop carries k and the polynomials of degrees k and k - 1, and is given x and the degree.
+    const auto is_wanted = [](const Values& in) { return lt(in[0], in[4]) & ~is_nan(in[1]); };
+    const auto goes_on = [&](const Values& in) { return total(Fn::max, is_wanted(in)); };
+    const auto step = [&](const Values& in) {
+      const Value following = next(in[3], cast(in[0], x.dtype()), in[1], in[2]);
+      return Values{in[0] + 1, select(is_wanted(in), following, in[1]), in[1]};
+    };
+    const Values start = {scalar_like(degree, 1), slope * x + intercept, full_like(x, 1)};
+    const Value y = repeat_while(start, {x, degree}, goes_on, step)[1];
+    return cast(select(lt(degree, 0), 0, select(eq(degree, 0), 1, y)), c.result_dtype());
+  };
 }
 
 }  // namespace
@@ -154,12 +193,29 @@ Rows special_converters() {
       {"special_ndtri", in_f64(normal_quantile)},
       {"digamma special_digamma special_psi", in_f64(digamma)},
       {"polygamma special_polygamma", polygamma},
+      {"special_zeta", zeta_of_two},
       {"mvlgamma special_multigammaln", widening(multivariate_log_gamma)},
       {"i0 special_i0 special_modified_bessel_i0", in_f64(bessel_i<0, false>)},
       {"special_i0e", in_f64(bessel_i<0, true>)},
       {"special_i1 special_modified_bessel_i1", in_f64(bessel_i<1, false>)},
       {"special_i1e", in_f64(bessel_i<1, true>)},
+      {"special_modified_bessel_k0", in_f64(bessel_k<0, false>)},
+      {"special_modified_bessel_k1", in_f64(bessel_k<1, false>)},
+      {"special_scaled_modified_bessel_k0", in_f64(bessel_k<0, true>)},
+      {"special_scaled_modified_bessel_k1", in_f64(bessel_k<1, true>)},
       {"special_spherical_bessel_j0", widening(spherical_bessel)},
+      {"special_chebyshev_polynomial_t", polynomial(chebyshev, 1, 0)},
+      {"special_chebyshev_polynomial_u", polynomial(chebyshev, 2, 0)},
+      {"special_chebyshev_polynomial_v", polynomial(chebyshev, 2, -1)},
+      {"special_chebyshev_polynomial_w", polynomial(chebyshev, 2, 1)},
+      {"special_shifted_chebyshev_polynomial_t", polynomial(chebyshev, 1, 0, true)},
+      {"special_shifted_chebyshev_polynomial_u", polynomial(chebyshev, 2, 0, true)},
+      {"special_shifted_chebyshev_polynomial_v", polynomial(chebyshev, 2, -1, true)},
+      {"special_shifted_chebyshev_polynomial_w", polynomial(chebyshev, 2, 1, true)},
+      {"special_hermite_polynomial_h", polynomial(hermite, 2, 0)},
+      {"special_hermite_polynomial_he", polynomial(hermite_e, 1, 0)},
+      {"special_laguerre_polynomial_l", polynomial(laguerre, -1, 1)},
+      {"special_legendre_polynomial_p", polynomial(legendre, 1, 0)},
   };
 }
 

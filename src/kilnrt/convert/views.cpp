@@ -14,7 +14,8 @@ Value reshape_to(const Call& c, Shape shape) {
   const auto unknown = std::ranges::find(shape, Expr(-1));
   if (unknown != shape.end()) {
     const aten::Meta* meta = c.recorded_result();
-    const auto recorded = meta != nullptr ? c.scope().known(meta->sizes.at(unknown - shape.begin())) : std::nullopt;
+    const auto recorded =
+        meta != nullptr ? c.scope().known(meta->sizes.at(unknown - shape.begin())) : std::nullopt;
     *unknown = recorded.value_or(floordiv(count_of(c.self().shape()), -count_of(shape)));
   }
   return reshape(c.self(), shape);
@@ -56,18 +57,30 @@ Datum squeeze_axes(const Call& c) {
     if (x.size(axis) == 1) {
       x = squeeze(x, axis);
     } else {
-      c.network().guard(1 - equal(x.size(axis), 1), "the model was exported for sizes that squeeze leaves alone");
+      c.network().guard(1 - equal(x.size(axis), 1),
+                        "the model was exported for sizes that squeeze leaves alone");
     }
   }
   return x;
 }
 
+// Of one tensor, or of each in a list.
 Converter at_least(int rank) {
   return [rank](const Call& c) {
-    Value x = c.self();
-    while (x.rank() < rank) x = unsqueeze(x, x.rank() < 2 ? 0 : x.rank());
-    return x;
+    Values all = c.has("tensors") ? c.tensors("tensors") : Values{c.self()};
+    for (Value& x : all) {
+      while (x.rank() < rank) x = unsqueeze(x, x.rank() < 2 ? 0 : x.rank());
+    }
+    return all;
   };
+}
+
+Datum broadcast_tensors(const Call& c) {
+  Values all = c.tensors("tensors");
+  Shape shape;
+  for (const Value x : all) shape = broadcast_shapes(shape, x.shape());
+  for (Value& x : all) x = broadcast(x, shape);
+  return all;
 }
 
 Datum expand(const Call& c) {
@@ -163,7 +176,8 @@ Datum narrow(const Call& c) {
 }
 
 Value diagonal_of(const Call& c, Value x) {
-  const int a = c.axis("dim1", x.rank(), 0), b = c.axis("dim2", x.rank(), 1);
+  const int first = c.node().target.starts_with("aten.linalg_") ? -2 : 0;
+  const int a = c.axis("dim1", x.rank(), first), b = c.axis("dim2", x.rank(), first + 1);
   const Expr offset = c.size("offset", 0), row = max(-offset, 0), column = max(offset, 0);
   Axes order = {a, b};
   for (const int axis : all_axes(x.rank())) {
@@ -205,7 +219,8 @@ Datum as_strided(const Call& c) {
   const Shape shape = c.sizes("size"), strides = c.sizes("stride");
   Shape last;
   for (const Expr& size : shape) last.push_back(size - 1);
-  const bool outside = provably_less(first, 0) || provably_at_most(c.self().size(0), first + dot(last, strides));
+  const bool outside =
+      provably_less(first, 0) || provably_at_most(c.self().size(0), first + dot(last, strides));
   refuse_unless(!outside || count_of(shape) == 0, "it addresses memory outside the tensor");
   return take(c.self(), 0, strided_offsets(c.network(), shape, strides, first));
 }
@@ -213,7 +228,8 @@ Datum as_strided(const Call& c) {
 Datum as_strided_scatter(const Call& c) {
   const Value x = c.self();
   const std::optional<Axes> order = c.recorded(0) != nullptr ? memory_order(*c.recorded(0)) : std::nullopt;
-  if (!order || recorded_offset(c, c.recorded(0)) != 0) refuse("the tensor must be dense and fill its memory");
+  if (!order || recorded_offset(c, c.recorded(0)) != 0)
+    refuse("the tensor must be dense and fill its memory");
   const Shape shape = c.sizes("size"), strides = c.sizes("stride");
   const Expr first = c.size("storage_offset", 0);
   const auto view = [&](Value v) {
@@ -229,7 +245,9 @@ Converter part_of(Part part) {
 }
 
 Converter scatter_into(Part part) {
-  return [part](const Call& c) { return replace_view(c.self(), [&](Value x) { return part(c, x); }, c.tensor("src")); };
+  return [part](const Call& c) {
+    return replace_view(c.self(), [&](Value x) { return part(c, x); }, c.tensor("src"));
+  };
 }
 
 // --- Lists of parts
@@ -237,7 +255,8 @@ Converter scatter_into(Part part) {
 // A list has the length that it had in tracing.
 int64_t list_length(const Call& c, const Expr& length) {
   const auto recorded = static_cast<int64_t>(c.node().results.at(0).items.size());
-  c.network().guard(equal(length, recorded), str("the model was exported for a split into ", recorded, " parts"));
+  c.network().guard(equal(length, recorded),
+                    str("the model was exported for a split into ", recorded, " parts"));
   return recorded;
 }
 
@@ -309,24 +328,26 @@ Rows views_converters() {
       {"ravel", [](const Call& c) { return flatten(c.self()); }, ravel_is_view},
       {"unflatten", unflatten_axis, always},
       {"squeeze", squeeze_axes, always},
-      {"unsqueeze", [](const Call& c) { return unsqueeze(c.self(), c.axis("dim", c.self().rank() + 1)); }, always},
-      {"atleast_1d.default", at_least(1), always},
-      {"atleast_2d.default", at_least(2), always},
-      {"atleast_3d.default", at_least(3), always},
+      {"unsqueeze", [](const Call& c) { return unsqueeze(c.self(), c.axis("dim", c.self().rank() + 1)); },
+       always},
+      {"atleast_1d", at_least(1), always},
+      {"atleast_2d", at_least(2), always},
+      {"atleast_3d", at_least(3), always},
       {"expand broadcast_to", expand, always},
       {"expand_as", [](const Call& c) { return broadcast(c.self(), c.tensor("other").shape()); }, always},
+      {"broadcast_tensors", broadcast_tensors, always},
       {"prims::broadcast_in_dim", broadcast_in_dim, always},
       {"permute", [](const Call& c) { return permute(c.self(), c.axes("dims", c.self().rank())); }, always},
       {"transpose swapdims", swap_axes("dim0", "dim1"), always},
       {"swapaxes", swap_axes("axis0", "axis1"), always},
       {"t numpy_T matrix_H", reverse_axes, always},
-      {"mT mH adjoint", [](const Call& c) { return c.self().rank() == 0 ? c.self() : transpose(c.self(), -2, -1); },
-       always},
+      {"mT mH adjoint",
+       [](const Call& c) { return c.self().rank() == 0 ? c.self() : transpose(c.self(), -2, -1); }, always},
       {"movedim moveaxis", move_axes, always},
       {"slice", [](const Call& c) { return sliced(c, c.self(), true); }, always},
       {"select", part_of(select_of), always},
       {"narrow", narrow, always},
-      {"diagonal", part_of(diagonal_of), always},
+      {"diagonal linalg_diagonal", part_of(diagonal_of), always},
       {"unfold", unfold, always},
       {"as_strided", as_strided, always, true},
       {"slice_scatter", scatter_into(slice_of)},
@@ -335,7 +356,8 @@ Rows views_converters() {
       {"as_strided_scatter", as_strided_scatter},
       {"split split_with_sizes unsafe_split unsafe_split_with_sizes", split, always},
       {"chunk unsafe_chunk", chunk, always},
-      {"tensor_split", [](const Call& c) { return tensor_split(c, c.axis("dim", c.self().rank(), 0)); }, always},
+      {"tensor_split", [](const Call& c) { return tensor_split(c, c.axis("dim", c.self().rank(), 0)); },
+       always},
       {"vsplit", [](const Call& c) { return tensor_split(c, 0); }, always},
       {"hsplit", [](const Call& c) { return tensor_split(c, c.self().rank() == 1 ? 0 : 1); }, always},
       {"dsplit", [](const Call& c) { return tensor_split(c, 2); }, always},
