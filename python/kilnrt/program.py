@@ -12,6 +12,7 @@ from torch._export.serde import schema, serialize
 from . import arrays, native, trees
 from .errors import UnsupportedError
 from .native import library
+from .recurrent import shapes_alone
 
 
 class UnsupportedNode(NamedTuple):
@@ -140,7 +141,8 @@ def decompose(program: Any, refused: list[UnsupportedNode]) -> Any:
         if name in missing or known.isdisjoint((name, name.rpartition(".")[0]))
     }
     try:
-        return program.run_decompositions(table)
+        with shapes_alone():
+            return program.run_decompositions(table)
     except Exception:  # what cannot be decomposed is reported as unsupported
         return None
 

@@ -68,6 +68,8 @@ def export(
     import torch
     from torch.utils._pytree import tree_leaves, tree_map
 
+    from .recurrent import shapes_alone
+
     if isinstance(model, torch.export.ExportedProgram):
         if dynamic_shapes is not None:
             raise InputError("an ExportedProgram's shapes were settled when it was exported")
@@ -102,7 +104,7 @@ def export(
         if dynamic_shapes is not None:
             raise InputError("give ranges of shapes either as kilnrt.Input or as dynamic_shapes, not as both")
         dynamic_shapes = shapes.dynamic_shapes(model, args, kwargs)
-    with torch.no_grad():
+    with torch.no_grad(), shapes_alone():
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     _keep_minimums(program, arguments)
     return program

@@ -7,7 +7,7 @@ from torch import nn, randn
 from torch.export import Dim
 
 import kilnrt
-from harness import Case, assert_close, assert_matches_eager, cases, copies_on
+from harness import Case, assert_close, assert_matches_eager, cases, copies_on, torch_device
 
 ANY = Dim.DYNAMIC
 EXTREMES = torch.tensor(
@@ -171,6 +171,13 @@ def affine_warp(x, theta):
     ]
 
 
+def written_through_list_views(row, rows):
+    wide, same = torch.broadcast_tensors(row, rows)
+    same.mul_(2)
+    row.add_(1)
+    return wide + rows
+
+
 PADDING = torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
 ENCODER = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
 ATTENTION = nn.MultiheadAttention(8, 2, batch_first=True).eval()
@@ -180,6 +187,7 @@ ATTENTION = nn.MultiheadAttention(8, 2, batch_first=True).eval()
     Case("lstm", nn.LSTM(3, 4, 2, bidirectional=True), randn(5, 2, 3), (randn(4, 2, 4), randn(4, 2, 4))),
     Case("lstm_projected", nn.LSTM(3, 5, proj_size=2, bias=False, batch_first=True), randn(2, 4, 3)),
     Case("lstm_long", nn.LSTM(3, 4, bidirectional=True), randn(70, 2, 3)),
+    Case("lstm_state_used", Apply(nn.LSTM(3, 4, 2), lambda m, x: m(x)[1][0][-1].softmax(1)), randn(5, 2, 3)),
     Case("gru_unbatched", nn.GRU(3, 4, 2), randn(5, 3)),
     resized("gru_dynamic_batch", nn.GRU(3, 4, batch_first=True), (2, 4, 3), (5, 4, 3)),
     Case("rnn_tanh", nn.RNN(3, 4, bidirectional=True), randn(4, 2, 3)),
@@ -194,11 +202,30 @@ ATTENTION = nn.MultiheadAttention(8, 2, batch_first=True).eval()
     Case(
         "empty_bag", nn.EmbeddingBag(6, 3, mode="max"), torch.tensor([1, 5, 0, 1]), torch.tensor([0, 2, 2, 4])
     ),
+    Case("list_views", written_through_list_views, randn(3), randn(2, 3)),
     Case("affine_warp", affine_warp, randn(2, 3, 5, 5), randn(2, 2, 3)),
     Case("windows", lambda x: [x * w(6) for w in (torch.hann_window, torch.hamming_window)], randn(6)),
 )
 def test_layers(case, device):
     case.check(device)
+
+
+def last_states(layer, x):
+    output, state = layer(x)
+    hidden = state[0] if isinstance(layer, nn.LSTM) else state
+    return output, torch.cat([hidden[-2], hidden[-1]], 1) @ layer.weight_ih_l1.T
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_takes_any_length(kind, device):
+    model = Apply(kind(3, 4, 2, bidirectional=True, batch_first=True), last_states).eval()
+    inputs = [randn(2, 5, 3), randn(1, 1, 3), randn(4, 30, 3)]
+    expected = [model(x) for x in inputs]
+    shapes = kilnrt.Input(min_shape=(1, 1, 3), opt_shape=(2, 5, 3), max_shape=(4, 30, 3))
+    compiled = kilnrt.compile(
+        model.to(torch_device(device)), [shapes], device=device, require_full_compilation=True
+    )
+    assert_close([compiled(x) for x in copies_on(device, inputs)], expected)
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,12 @@ const aten::Meta* meta_of(const aten::Argument& argument, const aten::Graph& gra
   return found == graph.values.end() ? nullptr : &found->second;
 }
 
+const aten::Meta* meta_of_result(const aten::Node& node, size_t index, const aten::Graph& graph) {
+  const bool is_list = node.results.size() == 1 && node.results[0].kind == aten::Argument::Kind::list;
+  const std::vector<aten::Argument>& results = is_list ? node.results[0].items : node.results;
+  return index < results.size() ? meta_of(results[index], graph) : nullptr;
+}
+
 void change_tensors(std::vector<Datum>& data, const std::function<Value(Value)>& change) {
   for (Datum& datum : data) {
     if (datum.kind == Kind::tensor) datum.value = change(datum.value);
@@ -192,18 +198,16 @@ Axes Call::axes(Name name, int rank) const {
 }
 
 const aten::Meta* Call::recorded(size_t position) const {
-  return position < count() ? meta_of(node_->arguments[position].second, *graph_) : nullptr;
+  return position < count() ? scope_->trusted(meta_of(node_->arguments[position].second, *graph_)) : nullptr;
 }
 
 const aten::Meta* Call::recorded_result(size_t index) const {
-  const bool is_list = node_->results.size() == 1 && node_->results[0].kind == aten::Argument::Kind::list;
-  const std::vector<aten::Argument>& results = is_list ? node_->results[0].items : node_->results;
-  return index < results.size() ? meta_of(results[index], *graph_) : nullptr;
+  return scope_->trusted(meta_of_result(*node_, index, *graph_));
 }
 
 DType Call::result_dtype(size_t index) const {
   if (result_dtype_ && index == 0) return *result_dtype_;
-  const aten::Meta* meta = recorded_result(index);
+  const aten::Meta* meta = meta_of_result(*node_, index, *graph_);
   if (meta == nullptr) refuse("the graph does not record the type of the result");
   return meta->dtype;
 }
@@ -239,7 +243,8 @@ Call Call::with_tensors(const std::function<Value(Value)>& change, std::optional
 std::optional<std::string> Call::unread() const {
   for (size_t i = 0; i < count(); ++i) {
     const std::string& name = node_->arguments[i].first;
-    if (!(*read_)[i] && arguments_[i].kind != Kind::none && std::ranges::count(placement_arguments, name) == 0) {
+    if (!(*read_)[i] && arguments_[i].kind != Kind::none &&
+        std::ranges::count(placement_arguments, name) == 0) {
       return name;
     }
   }

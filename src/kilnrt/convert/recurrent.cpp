@@ -1,5 +1,6 @@
 // LSTM, GRU and plain recurrent layers, and their single cells.
 #include "kilnrt/convert/composite.h"
+#include "kilnrt/convert/scope.h"
 
 namespace kilnrt {
 namespace {
@@ -120,7 +121,12 @@ Converter layers_of(Cell cell) {
       x = concat(outputs, 2);
     }
     Values results = {batch_first ? transpose(x, 0, 1) : x};
-    for (const Values& parts : finals) results.push_back(concat(parts, 0));
+    for (const Values& parts : finals) {
+      // PyTorch 2.11 traces an LSTM's final state with an axis too many.
+      const aten::Meta* meta = c.recorded_result(results.size());
+      if (meta != nullptr && meta->sizes.size() != 3) c.scope().distrust(meta);
+      results.push_back(concat(parts, 0));
+    }
     return results;
   };
 }

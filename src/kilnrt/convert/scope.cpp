@@ -1,5 +1,7 @@
 #include "kilnrt/convert/scope.h"
 
+#include <algorithm>
+
 #include "kilnrt/convert/common.h"
 #include "kilnrt/convert/precision.h"
 
@@ -207,6 +209,15 @@ Datum Scope::result(const Match& match, const std::shared_ptr<const Call>& call,
   return target;
 }
 
+bool Scope::is_mistraced(const Argument& argument, const aten::Graph& graph) const {
+  if (argument.kind != Argument::Kind::name) {
+    return std::ranges::any_of(argument.items,
+                               [&](const Argument& item) { return is_mistraced(item, graph); });
+  }
+  const auto meta = graph.values.find(argument.text);
+  return meta != graph.values.end() && trusted(&meta->second) == nullptr;
+}
+
 void Scope::convert(const aten::Node& node, const Match& match, const aten::Graph& graph, Names& names) {
   refuse_unless(match.row != nullptr, "there is no converter for it");
   std::vector<Datum> arguments;
@@ -215,6 +226,10 @@ void Scope::convert(const aten::Node& node, const Match& match, const aten::Grap
   if (match.row->sees_storage) arguments.at(0) = storage_of(arguments.at(0));
 
   const auto call = std::make_shared<const Call>(network_, node, std::move(arguments), graph, this);
+  if (std::ranges::any_of(node.arguments,
+                          [&](const auto& named) { return is_mistraced(named.second, graph); })) {
+    for (size_t i = 0; i < flat_results(node).size(); ++i) distrust(call->recorded_result(i));
+  }
   const Datum converted = apply(*match.row, *call);
   call->ignore({"out"});
   if (match.in_place) call->at(0);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
 #include "kilnrt/convert/aliasing.h"
 #include "kilnrt/convert/convert.h"
@@ -13,6 +14,7 @@ namespace kilnrt {
 struct Conversion {
   ConvertOptions options;
   std::vector<UnsupportedNode> refused;
+  std::set<const aten::Meta*> mistraced = {};
   int position = -1;  // of the outermost node being converted
 };
 
@@ -36,12 +38,20 @@ class Scope {
   // symbol stands for, and guards against any difference that tracing assumed away.
   Expr settle(const Expr& ours, const aten::Meta::Size& recorded);
 
+  // Tracing can record a shape that the operator does not give. Such a record then counts only for its
+  // dtype, and so do those of all that is computed from the value.
+  void distrust(const aten::Meta* meta) { conversion_.mistraced.insert(meta); }
+  const aten::Meta* trusted(const aten::Meta* meta) const {
+    return conversion_.mistraced.contains(meta) ? nullptr : meta;
+  }
+
   bool autocast = false;
 
  private:
   using Names = std::unordered_map<std::string, Datum>;
 
   void convert(const aten::Node& node, const Match& match, const aten::Graph& graph, Names& names);
+  bool is_mistraced(const aten::Argument& argument, const aten::Graph& graph) const;
   Datum apply(const Row& row, const Call& call) const;
   Datum result(const Match& match, const std::shared_ptr<const Call>& call, size_t index, Datum datum);
   Datum conform(Datum datum, const aten::Meta* meta);
