@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.22)
 project(kilnrt VERSION 0.1.0 LANGUAGES C CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -43,7 +43,7 @@ kilnrt_stage(cpu USES onednn sleef OpenMP::OpenMP_CXX)
 include(cmake/cpu.cmake)
 kilnrt_stage(cuda USES cuda_headers ${CMAKE_DL_LIBS})
 kilnrt_stage(runtime USES nlohmann_json::nlohmann_json)
-kilnrt_stage(capi)
+kilnrt_stage(capi USES nlohmann_json::nlohmann_json)
 target_compile_definitions(kilnrt_capi PRIVATE KILNRT_VERSION="${PROJECT_VERSION}")
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/kilnrt/cli/*.cpp)
@@ -54,6 +54,10 @@ target_compile_definitions(kilnrt_cli PRIVATE KILNRT_VERSION="${PROJECT_VERSION}
 target_link_libraries(kilnrt_cli PRIVATE kilnrt nlohmann_json::nlohmann_json)
 # Only reading tensors is hot, and the argument parser takes twice as long to build with optimization.
 set_source_files_properties(src/kilnrt/cli/npy.cpp PROPERTIES COMPILE_OPTIONS -O2)
+
+if(SKBUILD)
+  include(cmake/wheel.cmake)
+endif()
 
 if(KILNRT_TESTS)
   enable_testing()

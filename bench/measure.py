@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager
 from threading import Barrier
 from typing import Any
 
-import kilnrt
 import torch
 
+import kilnrt
 from bench import accuracy, floor, timing, zoo
 
 Row = dict[str, Any]

@@ -5,10 +5,11 @@ Usage: python examples/classify_images.py [IMAGE...]. With no images it draws a 
 
 import sys
 
-import kilnrt
 import timm
 import torch
 from PIL import Image
+
+import kilnrt
 
 
 def load_model() -> torch.nn.Module:

@@ -3,9 +3,10 @@
 One engine serves any batch of up to 64 sentences of up to 256 tokens.
 """
 
-import kilnrt
 import torch
 from transformers import AutoModel, AutoTokenizer
+
+import kilnrt
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 QUESTION = "How hot does it get when pottery is fired?"

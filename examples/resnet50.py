@@ -3,9 +3,10 @@
 import statistics
 import time
 
-import kilnrt
 import torch
 import torchvision
+
+import kilnrt
 
 
 def milliseconds(model: torch.nn.Module, image: torch.Tensor) -> float:

@@ -1,22 +1,32 @@
 """KilnRT, an inference compiler for PyTorch models. Importing it does not import torch."""
 
-from .compiler import compile
-from .engine import Engine, load, refit, save
-from .errors import Error, FormatError, InputError, UnsupportedError
+from .compat import Device, Input, compile, dtype, dynamo, explain, logging, runtime, save
+from .compiler import compare
+from .converters import converter
+from .engine import Engine, load, refit
+from .errors import Error, FallbackWarning, FormatError, InputError, UnsupportedError
 from .native import library
-from .tracing import Input
 
 __version__: str = library.kilnrt_version().decode()
 
 __all__ = [
+    "Device",
     "Engine",
     "Error",
+    "FallbackWarning",
     "FormatError",
     "Input",
     "InputError",
     "UnsupportedError",
+    "compare",
     "compile",
+    "converter",
+    "dtype",
+    "dynamo",
+    "explain",
     "load",
+    "logging",
     "refit",
+    "runtime",
     "save",
 ]

@@ -195,3 +195,15 @@ class TorchResults:
     def seed(self) -> int:
         """From torch's generator, so that torch.manual_seed makes calls repeatable."""
         return int(self._torch.randint(1, 2**63 - 1, (), device="cpu"))
+
+
+def refuse_gradients(values: Sequence[Any], names: Sequence[str]) -> None:
+    """Results carry no gradient, which would silently spoil any training around the engine."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.is_grad_enabled():
+        return
+    for name, value in zip(names, values, strict=False):
+        if getattr(value, "requires_grad", False):
+            raise InputError(
+                f"input '{name}' needs a gradient, but KilnRT only infers: detach it, or use torch.no_grad()"
+            )

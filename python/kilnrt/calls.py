@@ -89,6 +89,7 @@ class Runner:
         self.is_random: bool = info["random"]
         self.device: str = "cpu" if info["device"] == "cuda-emulated" else info["device"]
         self._inputs = info["inputs"]
+        self._names = [port["name"] for port in self._inputs]
         self._updated = [index for index, port in enumerate(self._inputs) if port["updated"]]
         self._has_known_outputs = not info["data_dependent"] and not habits.host_outputs
         self._habits = habits
@@ -96,6 +97,7 @@ class Runner:
         self._prepared: dict[Any, _Prepared] = {}
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
+        arrays.refuse_gradients(inputs, self._names)
         try:
             key = tuple(
                 [(x.shape, x.dtype, x.device) for x in inputs if x.is_contiguous() and not x.is_neg()]

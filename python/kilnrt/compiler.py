@@ -1,6 +1,8 @@
 """kilnrt.compile: export the model, then build its engine."""
 
 import contextlib
+import inspect
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -21,6 +23,9 @@ def compile(
     precision: Any = None,
     require_full_compilation: bool = False,
     torch_executed_ops: Collection[Any] = (),
+    torch_executed_modules: Collection[Any] = (),
+    min_block_size: int = 1,
+    allow_tf32: bool = True,
     thorough_tuning: bool = False,
 ) -> Any:
     """Compiles an nn.Module, or an ExportedProgram, into a module that is called in the same way.
@@ -28,14 +33,76 @@ def compile(
     `inputs` and `kwarg_inputs` hold example tensors or kilnrt.Input, and `dynamic_shapes` is as for
     torch.export. `device` is by default where the inputs are. `precision`, "float16" or "bfloat16",
     lowers the arithmetic of a float32 model. The engine has its own copy of the weights.
+
+    Operators with no converter, those in `torch_executed_ops` and those inside the module classes in
+    `torch_executed_modules` run in PyTorch, as do fewer than `min_block_size` operators between them.
+    `require_full_compilation` refuses that. `allow_tf32=False` overrules PyTorch's TF32 flags.
     """
-    if torch_executed_ops:
-        raise UnsupportedError("this version cannot leave operators to PyTorch")
+    from . import fallback
+    from .coverage import Rules
+
+    rules = Rules(torch_executed_ops, torch_executed_modules, min_block_size)
     program = export(model, inputs, kwarg_inputs, dynamic_shapes)
-    examples = None if program is model else arguments_of(inputs, kwarg_inputs)
-    return build_engine(
-        program, device=device, precision=precision, thorough_tuning=thorough_tuning, examples=examples
-    )
+    examples = None
+    if program is not model:
+        _check_mode(model, program)
+        examples = arguments_of(inputs, kwarg_inputs)
+    options = {"precision": precision, "allow_tf32": allow_tf32, "thorough_tuning": thorough_tuning}
+    try:
+        rules.refuse_any(program)
+        return build_engine(program, device=device, examples=examples, **options)
+    except UnsupportedError as error:
+        if require_full_compilation:
+            raise
+        refusal = error
+    if (module := fallback.build(program, rules, device, **options)) is None:
+        raise refusal
+    return module
+
+
+def _check_mode(model: Any, program: Any) -> None:
+    from .coverage import training_operators
+
+    if not any(module.training for module in model.modules()):
+        return
+    advice = "the model is in training mode, but KilnRT only infers: call model.eval() first"
+    if training := training_operators(program):
+        raise UnsupportedError(f"{advice}. If {training} should act as in training, pass an ExportedProgram")
+    warnings.warn(advice, stacklevel=4)
+
+
+def _prepare(model: Any, inputs: Any, settings: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """The program, the fallback rules and all of compile's arguments by name."""
+    from .coverage import Rules
+
+    bound = inspect.signature(compile).bind(model, inputs, **settings)
+    bound.apply_defaults()
+    given = bound.arguments
+    rules = Rules(given["torch_executed_ops"], given["torch_executed_modules"], given["min_block_size"])
+    return export(model, inputs, given["kwarg_inputs"], given["dynamic_shapes"]), rules, given
+
+
+def explain(model: Any, inputs: Any = None, **settings: Any) -> Any:
+    """A printable report of what compile would do with the same arguments. Nothing is built."""
+    from . import fallback
+
+    program, rules, given = _prepare(model, inputs, settings)
+    return fallback.explain(program, rules, given["device"])
+
+
+def compare(model: Any, inputs: Any = None, *, tolerance: float | None = None, **settings: Any) -> Any:
+    """A printable comparison of each operator's result with eager PyTorch's, on the given inputs.
+
+    `settings` are compile's. `tolerance` is a relative L2 distance; its default depends on the dtype.
+    """
+    from . import accuracy
+
+    program, rules, given = _prepare(model, inputs, settings)
+    call = arguments_of(inputs, given["kwarg_inputs"])
+    if call == ((), {}):
+        call = program.example_inputs or call
+    options = {name: given[name] for name in ("precision", "allow_tf32", "thorough_tuning")}
+    return accuracy.compare_layers(program, call, rules, tolerance, given["device"], **options)
 
 
 def build_engine(
@@ -43,6 +110,7 @@ def build_engine(
     *,
     device: Any = None,
     precision: Any = None,
+    allow_tf32: bool = True,
     thorough_tuning: bool = False,
     examples: Any = None,
 ) -> Any:
@@ -60,8 +128,8 @@ def build_engine(
     options = native.options(
         device,
         None if precision in ("float32", torch.float32) else precision,
-        tf32_matmul=torch.backends.cuda.matmul.fp32_precision == "tf32",
-        tf32_convolution=torch.backends.cudnn.conv.fp32_precision == "tf32",
+        tf32_matmul=allow_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+        tf32_convolution=allow_tf32 and torch.backends.cudnn.conv.fp32_precision == "tf32",
         thorough_tuning=thorough_tuning,
         threads=torch.get_num_threads(),
     )

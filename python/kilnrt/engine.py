@@ -50,6 +50,12 @@ class Engine:
     def steps(self) -> list[Step]:
         return [Step(**step) for step in self.info["steps"]]
 
+    def module(self) -> Any:
+        """The engine as an nn.Module."""
+        from .module import CompiledModule
+
+        return CompiledModule(self)
+
     def describe(self, what: str = "plan") -> str:
         """The "network", the "optimized" network or the "plan" as text, or the plan as "dot" or "json"."""
         return native.text(library.kilnrt_describe, self._handle, what.encode())

@@ -15,3 +15,7 @@ class InputError(Error):
 
 class FormatError(Error):
     """A file is damaged, or is not what it was taken for."""
+
+
+class FallbackWarning(UserWarning):
+    """Part of the model runs in PyTorch."""

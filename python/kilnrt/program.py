@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -127,9 +127,9 @@ def _decompositions() -> dict[str, tuple[Any, Any]]:
     return {str(op): (op, rule) for op, rule in table.items() if isinstance(op, torch._ops.OpOverload)}
 
 
-def decompose(program: Any, refused: list[UnsupportedNode]) -> Any:
-    """Applies PyTorch's decompositions to operators with no converter. Gives None if none helps."""
-    missing = {node.target for node in refused if not node.has_converter}
+def decompose(program: Any, refused: list[UnsupportedNode], kept: Set[str] = frozenset()) -> Any:
+    """Decomposes the operators with no converter, but for those `kept`. Gives None if that cannot help."""
+    missing = {node.target for node in refused if not node.has_converter} - kept
     # An in-place operator becomes its functional form first.
     missing |= {target.replace("_.", ".") for target in missing}
     if not missing or missing.isdisjoint(available := _decompositions()):
@@ -138,7 +138,7 @@ def decompose(program: Any, refused: list[UnsupportedNode]) -> Any:
     table = {
         op: rule
         for name, (op, rule) in available.items()
-        if name in missing or known.isdisjoint((name, name.rpartition(".")[0]))
+        if name in missing or (name not in kept and known.isdisjoint((name, name.rpartition(".")[0])))
     }
     try:
         with shapes_alone():

@@ -16,7 +16,7 @@ def _constant(port: dict[str, Any]) -> Any:
     return float(port["float"]) if "float" in port else port.get("value")
 
 
-def _as_shape(name: str, value: Any) -> Any:
+def as_shape(name: str, value: Any) -> Any:
     try:
         return Number((operator.index(value), 0), np.uint8)
     except (TypeError, ValueError):
@@ -90,7 +90,7 @@ class Signature:
             if port["kind"] == "constant":
                 _check_constant(port, leaf)
             else:
-                tensors.append(leaf if port["kind"] == "tensor" else _as_shape(port["name"], leaf))
+                tensors.append(leaf if port["kind"] == "tensor" else as_shape(port["name"], leaf))
         return tensors
 
     def nest(self, tensors: list[Any]) -> Any:

@@ -37,7 +37,8 @@ def pytest_generate_tests(metafunc):
     if "device" not in metafunc.fixturenames:
         return
     devices = ["cpu", "cuda"]
-    if metafunc.definition.get_closest_marker("emulated") or metafunc.config.getoption("device"):
+    marker = metafunc.definition.get_closest_marker
+    if marker("emulated") or (metafunc.config.getoption("device") and not marker("heavy")):
         devices.append("cuda-emulated")
     metafunc.parametrize("device", devices, indirect=True)
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.export import Dim
 
 import kilnrt
+from bench import accuracy, zoo
 from harness import Call, assert_close
 
 # It is built beside the library.
@@ -129,3 +130,17 @@ def test_failures_give_a_status_and_one_line(saved, tmp_path):
         assert cause in line
     assert not out.exists()
     assert json.loads(command("inspect", x, "--json", status=5).stdout)["error"]["kind"] == "FormatError"
+
+
+@pytest.mark.heavy
+def test_resnet50_from_a_plain_export(device, tmp_path):
+    model, inputs = zoo.load("resnet50")
+    torch.export.save(torch.export.export(model, inputs), tmp_path / "resnet50.pt2")
+    judge = accuracy.Judge(model, inputs)
+
+    def natively(image):
+        command("run", tmp_path / "resnet50.pt2", *files(tmp_path, image), "-o", tmp_path, "--device", device)
+        return torch.from_numpy(*outputs(tmp_path))
+
+    # As in PyTorch, a GPU's convolutions use TF32 by default.
+    assert judge.error(natively) < (1e-2 if device == "cuda" else 1e-4)

@@ -1,10 +1,11 @@
 """Runs the examples, each of which checks its own answers against PyTorch's."""
 
 import runpy
+import socket
 
 import pytest
 
-from harness import ROOT, torch_device
+from harness import ROOT, run_python
 
 
 def example(name):
@@ -24,14 +25,28 @@ def test_resnet50_demo(capsys):
 
 
 @pytest.mark.network
+@pytest.mark.heavy
 def test_classify_images(device, capsys):
     script = example("classify_images")
-    script["classify"](download(script["load_model"]), script["drawings"](), torch_device(device))
+    script["classify"](download(script["load_model"]), script["drawings"](), device)
     assert capsys.readouterr().out.count("PyTorch says") == 3
 
 
 @pytest.mark.network
+@pytest.mark.heavy
 def test_embed_sentences(device, capsys):
     script = example("embed_sentences")
-    script["search"](download(script["load_model"]), torch_device(device))
+    script["search"](download(script["load_model"]), device)
     assert "kiln" in capsys.readouterr().out.splitlines()[1]
+
+
+def test_tensor_parallel(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
+    printed = run_python(
+        "-m", "torch.distributed.run", *launch, ROOT / "examples/tensor_parallel.py", timeout=600
+    )
+    assert printed.count("matches the single-process model") == 4

@@ -10,6 +10,7 @@ from bench import accuracy, zoo
 from harness import torch_device
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "name",
     [name if name == "core_ops" else pytest.param(name, marks=pytest.mark.slow) for name in zoo.MODELS],

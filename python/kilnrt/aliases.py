@@ -1,0 +1,72 @@
+"""Keeps the aliases and strides of a Dynamo graph's results, which the code after a graph break can see."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.utils._pytree import tree_leaves
+
+from .errors import UnsupportedError
+from .split import order_of, with_order
+
+_RESHAPE_IN_PLACE = "as_strided_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"
+
+
+def traced(node: Any) -> Any:
+    return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, Node) else None
+
+
+def _storages(*nodes: Any) -> set[Any]:
+    tensors = [x for x in tree_leaves([traced(node) for node in nodes]) if isinstance(x, torch.Tensor)]
+    return {x.untyped_storage() for x in tensors if x.layout == torch.strided}
+
+
+def peel_aliases(module: GraphModule) -> tuple[GraphModule, GraphModule]:
+    """Splits a graph into a body for KilnRT, and a tail that takes the inputs and then the body's results.
+
+    An engine's results are new, plainly laid out tensors. The tail lays them out as eager would have, and
+    takes again any view through which a result shares memory with an input or with another result.
+    """
+    inputs = module.graph.find_nodes(op="placeholder")
+    output = module.graph.output_node()
+    results = output.all_input_nodes
+    shared = _storages(*inputs)
+    for index, node in enumerate(results):
+        shared |= _storages(node) & _storages(*results[:index])
+
+    def base_of(node: Node) -> Node | None:
+        storages = _storages(node) & shared
+        return next((x for x in node.all_input_nodes if storages & _storages(x)), None)
+
+    def is_in_place(node: Node) -> bool:
+        """Or gives its argument back, as dropout does."""
+        return traced(node) is traced(base_of(node))
+
+    body, tail = Graph(), Graph()
+    in_body: dict[Node, Node] = {}
+    body.graph_copy(module.graph, in_body)
+    in_tail = {node: tail.placeholder(node.name) for node in inputs}
+    given = tail.placeholder("results")
+    passed: list[Node] = []
+    pending, needed = list(results), set()
+    while pending:
+        if (node := pending.pop()) not in needed:
+            needed.add(node)
+            if base := base_of(node):
+                pending += [base] if is_in_place(node) else node.all_input_nodes
+    for node in sorted(needed - in_tail.keys()):
+        if base := base_of(node):
+            in_tail[node] = in_tail[base] if is_in_place(node) else tail.node_copy(node, in_tail.__getitem__)
+            continue
+        in_tail[node] = tail.call_function(operator.getitem, (given, len(passed)))
+        passed.append(in_body[node])
+        if order := order_of(traced(node)):
+            in_tail[node] = tail.call_function(with_order, (in_tail[node], order))
+    replays = any(base_of(node) and not is_in_place(node) for node in needed)
+    for node in module.graph.nodes:
+        if replays and node.target in _RESHAPE_IN_PLACE and _storages(node) & shared:
+            raise UnsupportedError(f"the graph gives a view of a tensor that {node.target} reshapes in place")
+    body.output(tuple(passed))
+    tail.output(map_arg(output.args[0], in_tail.__getitem__))
+    return GraphModule(module, body), GraphModule(module, tail)

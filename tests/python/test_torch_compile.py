@@ -1,0 +1,210 @@
+"""torch.compile with the kilnrt back end. tests/wheel checks that the name alone finds it."""
+
+import pytest
+import torch
+from torch import nn, randn
+
+import kilnrt
+from custom_ops import opaque
+from harness import assert_close, copies_on, torch_device
+from kilnrt import compiler
+from kilnrt.dynamo_backend import backend
+
+
+@pytest.fixture(autouse=True)
+def builds(monkeypatch):
+    """What the back end has built so far."""
+    built, real = [], compiler.compile
+
+    def recording(*args, **kwargs):
+        built.append(real(*args, **kwargs))
+        return built[-1]
+
+    torch.compiler.reset()
+    monkeypatch.setattr(compiler, "compile", recording)
+    return built
+
+
+def compiled(model, device="cpu", dynamic=None, **options):
+    return torch.compile(model, backend=backend, dynamic=dynamic, options={"device": device, **options})
+
+
+def check(model, fast, device, *arguments):
+    ours, theirs = copies_on(device, arguments), copies_on(device, arguments)
+    assert_close((fast(*ours), ours), (model(*theirs), theirs))
+
+
+def convolutional(device="cpu"):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.Flatten(2))
+    return model.eval().to(torch_device(device))
+
+
+def test_graph_breaks(device, builds):
+    def model(x):
+        y = x.sin()
+        return y.exp() + x if y.sum() > 0 else y.cos() - x
+
+    fast = compiled(model, device)
+    for x in (torch.ones(3), -torch.ones(3), torch.rand(3)):
+        check(model, fast, device, x)
+    assert len(builds) == 3
+
+
+def test_one_engine_serves_dynamic_sizes(device, builds):
+    def model(x, y):
+        return (x.view(x.shape[0], -1) * x.shape[1]).sum(1) + y, x.shape[0] + 1
+
+    fast = compiled(model, device, dynamic=True)
+    for a, b in ((3, 4), (7, 2), (2, 30)):
+        check(model, fast, device, randn(a, b, 5), randn(a))
+    assert len(builds) == 1
+
+
+def test_numbers_that_change(device):
+    def model(x, count, scale):
+        return (x + count) * scale
+
+    fast = compiled(model, device)
+    for count, scale in ((2, 0.5), (5, 0.25), (-3, 1.5), (0, 2.5), (9, -1.0)):
+        check(model, fast, device, randn(3), count, scale)
+
+
+def assign(weight):
+    weight.data = torch.randn_like(weight)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_weights_that_change(freeze, device, builds):
+    model, x = convolutional(device), randn(1, 3, 5, 5)
+    fast = compiled(model, device, freeze_weights=freeze)
+    changes = [
+        lambda: None,
+        lambda: model[0].weight.mul_(2),
+        lambda: model[1].running_mean.add_(0.5),
+        lambda: assign(model[0].bias),
+        lambda: model[0].weight.data.neg_(),
+    ]
+    for change in changes:
+        change()
+        check(model, fast, device, x)
+    assert [len(engine.info["inputs"]) for engine in builds] == ([1, 2, 3, 4] if freeze else [7])
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_writes_reach_the_models_buffers(freeze, device):
+    class Running(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(3))
+
+        def forward(self, x):
+            return self.total.add_(x.relu_()).sin()
+
+    ours, theirs = (Running().to(torch_device(device)) for _ in range(2))
+    fast = compiled(ours, device, freeze_weights=freeze)
+    for _ in range(2):
+        check(theirs, fast, device, randn(3))
+        assert_close(ours.total, theirs.total)
+
+
+def test_aliases_and_strides_survive_a_graph_break(device):
+    def model(x, y):
+        row, made, turned = x.mul_(2)[1], y.sin(), y.t().cos()
+        column = made[:, 0]
+        torch._dynamo.graph_break()
+        row.add_(1)
+        column.zero_()
+        return made, turned.t().view(-1)
+
+    check(model, compiled(model, device), device, randn(2, 3), randn(2, 3))
+
+
+def test_autocast(device):
+    model, x = convolutional(device), randn(1, 3, 5, 5)
+    with torch.autocast(torch_device(device), torch.bfloat16):
+        check(model, compiled(model, device, require_full_compilation=True), device, x)
+
+
+def test_fallback_warns_with_the_source_line(device):
+    def model(x):
+        return opaque(x.sin()).cos()
+
+    with pytest.warns(kilnrt.FallbackWarning, match="tests.opaque.default at .*test_torch_compile.py"):
+        check(model, compiled(model, device), device, randn(3))
+
+
+def test_a_failed_build_is_reported_even_if_dynamo_would_hide_it():
+    fast = compiled(lambda x: opaque(x), require_full_compilation=True)
+    with (
+        torch._dynamo.config.patch(suppress_errors=True),
+        pytest.raises(kilnrt.UnsupportedError, match="opaque"),
+    ):
+        fast(randn(3))
+
+
+def test_an_unknown_option_suggests_the_nearest():
+    with pytest.raises(kilnrt.InputError, match="did you mean 'freeze_weights'"):
+        compiled(lambda x: x.sin(), freeze_weight=True)(randn(3))
+
+
+def test_gradients_and_training():
+    model, x = convolutional(), randn(2, 3, 5, 5)
+    with torch.enable_grad():
+        with pytest.raises(kilnrt.InputError, match="needs a gradient"):
+            compiled(model)(x.clone().requires_grad_())
+        with pytest.warns(UserWarning, match="no gradient"):
+            assert_close(compiled(model)(x), model(x).detach())
+    with pytest.warns(UserWarning, match="training mode"):
+        compiled(model.train())(x)
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate(cache, device, builds):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(
+        vocab_size=100, num_hidden_layers=2, initializer_range=0.5, eos_token_id=None, **sizes
+    )
+    model = LlamaForCausalLM(config).eval().to(torch_device(device))
+    prompt = copies_on(device, torch.randint(100, (2, 5)))
+    settings = {
+        "max_new_tokens": 12,
+        "do_sample": False,
+        "cache_implementation": cache,
+        "disable_compile": True,
+    }
+    want = model.generate(prompt, **settings)
+    model.forward = compiled(model.forward, device, require_full_compilation=True)
+    assert torch.equal(model.generate(prompt, **settings), want)
+    assert 0 < len(builds) <= 4
+
+
+def detector(device):
+    from torchvision.models import detection
+
+    from bench import zoo
+
+    sizes = {"min_size": 96, "max_size": 128, "rpn_post_nms_top_n_test": 20, "box_detections_per_img": 10}
+    model = detection.fasterrcnn_mobilenet_v3_large_fpn(weights_backbone=None, num_classes=4, **sizes)
+    zoo.imitate_training(model.eval().requires_grad_(False).backbone, (randn(1, 3, 96, 128),))
+    return model.to(torch_device(device))
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore::kilnrt.FallbackWarning")
+@pytest.mark.parametrize("entry", ["torch.compile", "kilnrt.compile"])
+def test_detection(entry, device):
+    model = detector(device)
+    example, image = copies_on(device, torch.rand(2, 3, 96, 128))
+    fast = (
+        compiled(model, device)
+        if entry == "torch.compile"
+        else kilnrt.compile(model, [[example]], device=device)
+    )
+    (got,), (want,) = fast([image]), model([image])
+    assert len(want["boxes"]) > 0
+    assert_close(got, want)
