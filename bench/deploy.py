@@ -36,14 +36,17 @@ seconds = time.perf_counter() - start
 if not inputs:
     kilnrt.save(engine, other)
 peak = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print(json.dumps({"seconds": seconds, "peak_mb": peak * 1024 / 1e6, "weights_mb": engine.info["memory"]["weights"] / 1e6}))
+weights = engine.info["memory"]["weights"]
+print(json.dumps({"seconds": seconds, "peak_mb": peak * 1024 / 1e6, "weights_mb": weights / 1e6}))
 """
 
 
 def in_new_process(source: Path, other: Path, device: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-c", CHILD, str(source), str(other), device]
-        return dict(json.loads(subprocess.check_output(command, env=os.environ | {"KILNRT_CACHE_DIR": cache})))
+        return dict(
+            json.loads(subprocess.check_output(command, env=os.environ | {"KILNRT_CACHE_DIR": cache}))
+        )
 
 
 def deploy(name: str, device: str, folder: Path) -> str:
@@ -71,7 +74,9 @@ def scaling(blocks: int, device: str, folder: Path) -> str:
         model = torch.nn.Sequential(*(Block(16, 16) for _ in range(count)))
         program = torch.export.export(model, (torch.randn(4, 16),))
         torch.export.save(program, folder / "model.pt2")
-        seconds = min(in_new_process(folder / "model.pt2", folder / "model.kiln", device)["seconds"] for _ in range(3))
+        seconds = min(
+            in_new_process(folder / "model.pt2", folder / "model.kiln", device)["seconds"] for _ in range(3)
+        )
         figures.append(f"{len(program.graph.nodes)} nodes build in {seconds:.3f} s")
     return ", ".join(figures)
 
@@ -79,7 +84,9 @@ def scaling(blocks: int, device: str, folder: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", default=["resnet50", "bert_base"])
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
     parser.add_argument("--blocks", type=int, default=50, help="in the smaller of the two graphs")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
