@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 from torch.export import Dim
+from torchvision import ops
 
 import kilnrt
 from harness import Case, assert_close, assert_matches_eager, cases, copies_on, torch_device
@@ -207,6 +208,67 @@ ATTENTION = nn.MultiheadAttention(8, 2, batch_first=True).eval()
     Case("windows", lambda x: [x * w(6) for w in (torch.hann_window, torch.hamming_window)], randn(6)),
 )
 def test_layers(case, device):
+    case.check(device)
+
+
+def random_boxes(count):
+    corners = torch.rand(count, 2) * 14 - 3
+    return torch.cat([corners, corners + torch.rand(count, 2) * 9], 1)
+
+
+def aligned_regions(x, boxes):
+    regions = torch.cat([(boxes[:, :1] > 3).float(), boxes], 1)
+    return [ops.roi_align(x, regions, (2, 3), 0.75, ratio, on) for ratio, on in ((2, False), (-1, True))]
+
+
+def deformed(x, offset, weight, bias, mask):
+    options = {"stride": (2, 1), "padding": (1, 0), "dilation": (1, 2)}
+    return ops.deform_conv2d(x, offset, weight, bias, mask=mask, **options), ops.deform_conv2d(
+        x, offset, weight, **options
+    )
+
+
+def expert_rows(count):
+    ends = torch.tensor([count // 4, count // 4, count - 1, count], dtype=torch.int32)
+    return randn(count, 8).bfloat16(), randn(4, 8, 16).bfloat16(), ends
+
+
+def quantized(x):
+    scales, zeros = x.new_tensor([0.1, 0.03, 1]), x.new_tensor([0, 5, -2], dtype=torch.int32)
+    by_channel = torch.fake_quantize_per_channel_affine(x, scales, zeros, 1, -8, 7)
+    return torch.fake_quantize_per_tensor_affine(x, 0.01, 100, 0, 255), by_channel
+
+
+@cases(
+    Case("roi_align", aligned_regions, randn(2, 3, 8, 9), random_boxes(12)),
+    Case(
+        "deform_conv2d",
+        deformed,
+        randn(2, 4, 5, 6),
+        randn(2, 24, 3, 4),
+        randn(6, 2, 3, 2),
+        randn(6),
+        randn(2, 12, 3, 4),
+    ),
+    Case(
+        "nms",
+        lambda boxes, scores: ops.nms(boxes, scores, 0.2),
+        random_boxes(60),
+        randn(60),
+        dynamic=({0: ANY}, {0: ANY}),
+        more=[(random_boxes(300), randn(300))],
+    ),
+    Case("experts_of_few_rows", torch._grouped_mm, *expert_rows(3)),
+    Case(
+        "experts",
+        torch._grouped_mm,
+        *expert_rows(24),
+        dynamic=({0: ANY}, None, None),
+        more=[expert_rows(n) for n in (2, 41)],
+    ),
+    Case("fake_quantize", quantized, randn(20, 3)),
+)
+def test_detection_and_expert_operators(case, device):
     case.check(device)
 
 

@@ -120,6 +120,20 @@ Datum split_exponent(const Call& c) {
                 cast(select(ordinary, exponent, 0), DType::i32)};
 }
 
+// Rounds to the nearest level of an affine integer code, with one scale or with one for each channel.
+Value fake_quantize(const Call& c, Value x) {
+  const auto parameter = [&](Call::Name name) {
+    const Value given = c.operand(name, x.dtype());
+    return c.has("axis") ? along_axis(given, c.axis("axis", x.rank()), x.rank()) : reshape(given, {});
+  };
+  const Value scale = parameter("scale"), zero = parameter("zero_point");
+  refuse_unless(!is_float(c["zero_point"].element_type()), "the zero point must be an integer");
+  const Value level = map(Fn::round, x * (1 / scale)) + zero;
+  return (clamp(select(is_nan(level), -HUGE_VAL, level), c.integer("quant_min"), c.integer("quant_max")) -
+          zero) *
+         scale;
+}
+
 // Euclid's algorithm takes fewer than 12 steps for each byte.
 Value common_divisor(Value a, Value b) {
   for (int step = 0; step < 12 * size_of(a.dtype()); ++step) {
@@ -167,6 +181,7 @@ Rows pointwise_converters() {
       {"float_power", float_power},
       {"nextafter", next_after},
       {"frexp", split_exponent},
+      {"fake_quantize_per_tensor_affine fake_quantize_per_channel_affine", widening(fake_quantize)},
       {"gcd", of_integers(common_divisor)},
       {"lcm", of_integers(common_multiple)},
   };

@@ -89,7 +89,7 @@ Value geometric(const Call& c, const Type& type) {
 
 Value bernoulli(const Call& c, const Type& type) {
   const Value u = unit(c, type);
-  const bool own_chances = c.node().target == "aten.bernoulli.default";
+  const bool own_chances = c.node().target.starts_with("aten.bernoulli.") && !c.has("p");
   return lt(u, own_chances ? cast(c.self(), u.dtype()) : c.operand("p", u.dtype(), 0.5));
 }
 

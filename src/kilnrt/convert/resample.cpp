@@ -222,6 +222,67 @@ Value affine_grid(const Call& c, Value theta) {
   return grid;
 }
 
+// --- torchvision's operators
+
+// The mean of a grid of samples in each bin of each box. The axes are [box, row, column, 2 of samples].
+Value roi_align(const Call& c, Value x) {
+  const Value boxes = cast(c.tensor("rois"), x.dtype());
+  const Shape bins = {c.size("pooled_height"), c.size("pooled_width")};
+  const int64_t ratio = c.integer("sampling_ratio");
+  const bool aligned = c.flag("aligned");
+  const auto field = [&](int index) { return along_axis(pick(boxes, 1, index), 0, 5); };
+  const auto edge = [&](int index) { return field(index) * c.real("spatial_scale") - (aligned ? 0.5 : 0); };
+
+  std::vector<std::vector<Tap>> taps;
+  Value count = scalar_like(x, 1);
+  for (int i = 0; i < 2; ++i) {
+    const Value start = edge(2 - i), extent = edge(4 - i) - start;
+    const Value bin = (aligned ? extent : maximum(extent, 1)) / size_like(x, bins[i]);
+    // Without a ratio, a larger box has more samples: all get room for the most.
+    const Value samples = ratio > 0 ? scalar_like(x, ratio) : map(Fn::ceil, bin);
+    const Expr most =
+        ratio > 0 ? ratio : size_from(cast(maximum(total(Fn::max, samples), 1), DType::i64), {.min = 1});
+    const auto numbers = [&](const Expr& size, int axis) {
+      return along_axis(cast(iota(c.network(), size), x.dtype()), axis, 5);
+    };
+    const Value point = start + numbers(bins[i], 1 + i) * bin + (numbers(most, 3 + i) + 0.5) * bin / samples;
+    const Value size = size_like(x, x.size(2 + i));
+    const Value counted = lt(numbers(most, 3 + i), samples) & ge(point, -1) & le(point, size);
+    taps.push_back(taps_around(select(counted, clamp(point, 0, size - 1), -2), Mode::linear));
+    count = count * samples;
+  }
+  const Value values = sample(move_axis(x, 1, 3), taps, {cast(field(0), DType::i64)});
+  const Value means = sum(values, {3, 4}) / unsqueeze(maximum(count, 1), -1);
+  return move_axis(reshape(means, Shape{boxes.size(0)} + bins + Shape{x.size(1)}), 3, 1);
+}
+
+// Samples the displaced patches, and multiplies them by the weight.
+Datum deformable_convolution(const Call& c) {
+  const Value x = c.self(), weight = c.tensor("weight"), offset = widen(c.tensor("offset"));
+  const Expr batch = x.size(0), fields = c.size("offset_groups"), groups = c.size("groups");
+  const Shape kernel = sub_shape(weight.shape(), 2), out = sub_shape(offset.shape(), 2);
+  // Each group of channels that shares its offsets is sampled as an image of its own.
+  const Shape points = Shape{batch * fields} + kernel + out;
+  const Value shifts = reshape(offset, Shape{batch * fields} + kernel + Shape{2} + out);
+  const Values at = all_positions(c.network(), points);
+  std::vector<std::vector<Tap>> taps;
+  for (int i = 0; i < 2; ++i) {
+    const auto option = [&](const char* name) { return c.integer(str(name, "_", "hw"[i])); };
+    const Value regular = at[3 + i] * option("stride") + at[1 + i] * option("dilation") - option("pad");
+    taps.push_back(taps_around(cast(regular, offset.dtype()) + pick(shifts, 3, i), Mode::linear));
+  }
+  const Value images = reshape(x, {batch * fields, floordiv(x.size(1), fields), x.size(2), x.size(3)});
+  Value patches = sample(move_axis(images, 1, 3), taps, {at[0]});
+  const Value mask = widen(c.tensor("mask"));
+  if (c.flag("use_mask")) patches = patches * reshape(mask, points + Shape{1});
+
+  const Expr depth = count_of(sub_shape(weight.shape(), 1));
+  const Value columns =
+      reshape(move_axis(cast(patches, x.dtype()), 5, 1), {batch, groups, depth, count_of(out)});
+  const Value product = matmul(reshape(weight, {groups, floordiv(weight.size(0), groups), depth}), columns);
+  return reshape(product, Shape{batch, weight.size(0)} + out) + per_channel(c.tensor("bias"), 4);
+}
+
 }  // namespace
 
 Rows resample_converters() {
@@ -235,6 +296,8 @@ Rows resample_converters() {
       {"_upsample_bicubic2d_aa", upsample(Mode::cubic, true)},
       {"grid_sampler grid_sampler_2d grid_sampler_3d", grid_sample},
       {"affine_grid_generator", widening(affine_grid)},
+      {"torchvision::roi_align", widening(roi_align)},
+      {"torchvision::deform_conv2d", deformable_convolution},
   };
 }
 

@@ -155,6 +155,31 @@ Values distinct(const Call& c, bool consecutive) {
           c.flag("return_counts") ? counts : Value()};
 }
 
+// A box stays unless a better one that stays overlaps it. Applying that rule to all boxes at once settles
+// at least one more of them each time, and most within a few turns.
+Datum non_maximum_suppression(const Call& c) {
+  const Expr count = c.self().size(0);
+  const Value order = sort_positions(c.tensor("scores"), 0, true, count),
+              boxes = widen(take(c.self(), 0, order));
+  const Value low = slice(boxes, 1, 0, 2), high = slice(boxes, 1, 2, 2);
+  const auto area = [](Value sides) {
+    return pick(sides, sides.rank() - 1, 0) * pick(sides, sides.rank() - 1, 1);
+  };
+  const Value shared = area(maximum(minimum(unsqueeze(high, 1), high) - maximum(unsqueeze(low, 1), low), 0));
+  const Value overlap = shared / (unsqueeze(area(high - low), 1) + area(high - low) - shared);
+  const Values at = all_positions(c.network(), {count, count});
+  const Value beats = lt(at[0], at[1]) & gt(cast(overlap, DType::f64), c.real("iou_threshold"));
+
+  const auto step = [](const Values& in) {
+    const Value stays = ~sum_over(unsqueeze(in[1], 1) & in[2], 0);
+    return Values{total(Fn::max, stays ^ in[1]), stays};
+  };
+  const Value yes = full(c.network(), 1, DType::boolean);
+  const Values last =
+      repeat_while({yes, broadcast(yes, {count})}, {beats}, [](const Values& in) { return in[0]; }, step);
+  return advanced_index(order, {last[1]});
+}
+
 // --- Counting
 
 Datum bin_count(const Call& c) {
@@ -214,6 +239,7 @@ Rows sorting_converters() {
       {"isin", is_in},
       {"_unique2 unique_dim", [](const Call& c) { return distinct(c, false); }},
       {"unique_consecutive unique_dim_consecutive", [](const Call& c) { return distinct(c, true); }},
+      {"torchvision::nms", non_maximum_suppression},
       {"bincount", bin_count},
       {"histc", histogram_counts},
       {"nonzero_static", nonzero_static},
