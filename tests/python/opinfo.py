@@ -33,10 +33,30 @@ MATCH, SHAPES, UNSUPPORTED, NO_EXPORT, FAILURE = OUTCOMES = (
     "does not export",
     "failure",
 )
+FORMS = {
+    "traced": "as torch.export writes it",
+    "core": "decomposed to Core ATen",
+    "dynamic": "with symbolic sizes",
+    "extreme": "from the suite's reference inputs, which have NaNs, infinities and mixed types",
+}
 RTOL = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 UNINITIALISED = ("empty", "new_empty")
 UNSTABLE = ("sort", "argsort", "topk", "kthvalue")  # the order of equal elements is not defined
 LARGEST_INPUT = 100_000  # elements; a few samples are far larger, and only cost time
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the samples of an entry become a program."""
+
+    device: str = "cpu"
+    samples: int = 12
+    seed: int = 0
+    form: str = "traced"
+
+    @property
+    def place(self):
+        return "cuda" if self.device == "cuda" else "cpu"
 
 
 @functools.cache
@@ -97,18 +117,24 @@ def is_usable(entry, sample):
     return True
 
 
-def choose_samples(entry, dtype, device, count, seed):
+def choose_samples(entry, dtype, recipe):
     """The first sample and a seeded draw of the rest, leaving out those that eager PyTorch rejects."""
-    torch.manual_seed(seed)
-    pool = [((s.input, *s.args), dict(s.kwargs)) for s in entry.sample_inputs(device, getattr(torch, dtype))]
+    torch.manual_seed(recipe.seed)
+    source = entry.reference_inputs if recipe.form == "extreme" else entry.sample_inputs
+    pool = [((s.input, *s.args), dict(s.kwargs)) for s in source(recipe.place, getattr(torch, dtype))]
     rest = pool[1:]
-    random.Random(f"{entry.full_name} {dtype} {seed}").shuffle(rest)
-    return list(itertools.islice((s for s in pool[:1] + rest if is_usable(entry, s)), count))
+    random.Random(f"{entry.full_name} {dtype} {recipe.seed}").shuffle(rest)
+    return list(itertools.islice((s for s in pool[:1] + rest if is_usable(entry, s)), recipe.samples))
 
 
-def try_export(op, samples):
+def try_export(op, samples, form):
+    inputs = fresh(tensors_in(samples))
+    sizes = (
+        (tuple([torch.export.Dim.AUTO] * x.ndim for x in inputs),) if form == "dynamic" and inputs else None
+    )
     try:
-        return torch.export.export(Calls(op, samples), fresh(tensors_in(samples))) if samples else None
+        program = torch.export.export(Calls(op, samples), inputs, dynamic_shapes=sizes)
+        return program.run_decompositions() if form == "core" else program
     except Exception:
         return None
 
@@ -139,26 +165,26 @@ def expectations(entry, samples, device):
     return [[row[column] for row in results + inputs_after] for column in range(3)]
 
 
-def make_case(name, dtype, device, count, seed=0):
+def make_case(name, dtype, recipe):
     """The samples of an entry that export, as one program; None if there are none."""
     entry = entries()[name]
-    samples = choose_samples(entry, dtype, device, count, seed)
-    program = try_export(entry.op, samples)
+    samples = choose_samples(entry, dtype, recipe)
+    program = try_export(entry.op, samples, recipe.form)
     if program is None and len(samples) > 1:
-        samples = [sample for sample in samples if try_export(entry.op, [sample])]
-        program = try_export(entry.op, samples)
-    if program is None:
+        samples = [sample for sample in samples if try_export(entry.op, [sample], recipe.form)]
+        program = try_export(entry.op, samples, recipe.form)
+    if program is None or not samples:
         return None
-    return Case(program, fresh(tensors_in(samples)), *expectations(entry, samples, device))
+    return Case(program, fresh(tensors_in(samples)), *expectations(entry, samples, recipe.place))
 
 
-def cached_case(folder, name, dtype, device, count, seed):
-    stem = f"{name}-{dtype}-{device}-{count}-{seed}"
+def cached_case(folder, name, dtype, recipe):
+    stem = f"{name}-{dtype}-{recipe.place}_{recipe.form}-{recipe.samples}-{recipe.seed}"
     data, archive = folder / f"{stem}.pt", folder / f"{stem}.pt2"
     if data.exists():
         fields = torch.load(data)
         return fields and Case(torch.export.load(archive), *fields)
-    case = make_case(name, dtype, device, count, seed)
+    case = make_case(name, dtype, recipe)
     try:
         if case:
             torch.export.save(case.program, archive)
@@ -228,14 +254,12 @@ def quieten():
     torch.set_num_threads(1)
 
 
-def run_entry(name, dtype, options):
-    arguments = (name, dtype, options.device, options.samples, options.seed)
-    return judge(
-        cached_case(options.cache, *arguments) if options.cache else make_case(*arguments), options.device
-    )
+def run_entry(name, dtype, recipe, cache):
+    case = cached_case(cache, name, dtype, recipe) if cache else make_case(name, dtype, recipe)
+    return judge(case, recipe.device)
 
 
-def run_isolated(tasks, options, counts):
+def run_isolated(tasks, recipe, options, counts):
     """Works through the shared iterator in a child process, so that a crash costs one entry."""
 
     def start():
@@ -244,7 +268,7 @@ def run_isolated(tasks, options, counts):
     worker = start()
     for name, dtype in tasks:
         try:
-            outcome, reason = worker.submit(run_entry, name, dtype, options).result()
+            outcome, reason = worker.submit(run_entry, name, dtype, recipe, options.cache).result()
         except BrokenProcessPool:
             outcome, reason, worker = FAILURE, "the process crashed", start()
         counts[dtype, outcome] += 1
@@ -258,7 +282,9 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("names", nargs="*", help="only these entries")
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "cuda-emulated"])
+    forms = "; ".join(f"{form}: {meaning}" for form, meaning in FORMS.items())
+    parser.add_argument("--form", default="traced", choices=FORMS, help=forms)
     parser.add_argument("--dtype", action="append", help=f"may be repeated; default: {', '.join(DTYPES)}")
     parser.add_argument("--samples", type=int, default=12, help="the most samples of an entry")
     parser.add_argument("--seed", type=int, default=0)
@@ -271,12 +297,13 @@ def main():
     if options.cache:
         options.cache.mkdir(parents=True, exist_ok=True)
 
+    recipe = Recipe(options.device, options.samples, options.seed, options.form)
     dtypes = options.dtype or DTYPES
-    tasks = [(name, dtype) for dtype in dtypes for name in names_for(dtype, options.device)]
+    tasks = [(name, dtype) for dtype in dtypes for name in names_for(dtype, recipe.place)]
     tasks = iter([task for task in tasks if not options.names or task[0] in options.names])
     tallies = [Counter() for _ in range(options.jobs)]
     with ThreadPoolExecutor(options.jobs) as threads:
-        list(threads.map(functools.partial(run_isolated, tasks, options), tallies))
+        list(threads.map(functools.partial(run_isolated, tasks, recipe, options), tallies))
 
     counts = sum(tallies, Counter())
     print(f"{'':10}" + "".join(f"{outcome:>17}" for outcome in OUTCOMES))

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import opinfo
-from harness import torch_device
 
 SLICE = {"float32": 60, "float16": 20, "int64": 20, "bool": 12}  # entries of each type
 SAMPLES = 4
@@ -15,9 +14,9 @@ LEAST_MATCHING = 0.6  # so that a slice cannot pass by refusing everything
 
 @pytest.mark.parametrize("dtype", SLICE)
 def test_slice_matches_or_is_refused(dtype, device):
-    place = torch_device(device)
-    names = random.Random(dtype).sample(opinfo.names_for(dtype, place), SLICE[dtype])
-    results = {name: opinfo.judge(opinfo.make_case(name, dtype, place, SAMPLES), device) for name in names}
+    recipe = opinfo.Recipe(device, SAMPLES)
+    names = random.Random(dtype).sample(opinfo.names_for(dtype, recipe.place), SLICE[dtype])
+    results = {name: opinfo.run_entry(name, dtype, recipe, cache=None) for name in names}
     assert {name: reason for name, (outcome, reason) in results.items() if outcome == opinfo.FAILURE} == {}
     assert sum(outcome == opinfo.MATCH for outcome, _ in results.values()) >= LEAST_MATCHING * len(names)
 
