@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._export.serde import schema, serialize
+from torch.utils._pytree import tree_leaves
 
 from . import arrays, native, trees
 from .errors import UnsupportedError
@@ -37,7 +38,15 @@ def _serialize_graph(program: Any) -> Any:
             return schema.Argument.create(as_sym_bool=schema.SymBoolArgument.create(as_name=argument.name))
         return serialize_argument(argument)
 
+    def serialize_operands(op: Any, args: Any) -> Any:
+        # Nor for every function of sizes that tracing emits, such as torch.sym_sum.
+        if isinstance(op, torch._ops.OpOverload) or op in serialize._SYM_OPS:
+            return serialize.GraphModuleSerializer.serialize_sym_op_inputs(serializer, op, args)
+        operands = enumerate(map(serializer.serialize_input, tree_leaves(args)))
+        return [schema.NamedArgument(f"operand{index}", operand) for index, operand in operands]
+
     serializer.serialize_argument_spec = serialize_any_argument
+    serializer.serialize_sym_op_inputs = serialize_operands
     module = program.graph_module
     # The serializer prints the whole graph for a log that is off.
     module.print_readable = lambda **_: ""

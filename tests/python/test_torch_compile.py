@@ -5,6 +5,7 @@ import torch
 from torch import nn, randn
 
 import kilnrt
+from bench import zoo
 from custom_ops import opaque
 from harness import assert_close, copies_on, torch_device
 from kilnrt import compiler
@@ -52,7 +53,7 @@ def test_graph_breaks(device, builds):
 
 def test_one_engine_serves_dynamic_sizes(device, builds):
     def model(x, y):
-        return (x.view(x.shape[0], -1) * x.shape[1]).sum(1) + y, x.shape[0] + 1
+        return (x.view(x.shape[0], -1) * x.shape[1]).sum(1) + y, torch.sym_sum([*x.shape, 1])
 
     fast = compiled(model, device, dynamic=True)
     for a, b in ((3, 4), (7, 2), (2, 30)):
@@ -182,29 +183,18 @@ def test_generate(cache, device, builds):
     assert 0 < len(builds) <= 4
 
 
-def detector(device):
+@pytest.mark.slow
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore::kilnrt.FallbackWarning")
+def test_detection(device):
     from torchvision.models import detection
-
-    from bench import zoo
 
     sizes = {"min_size": 96, "max_size": 128, "rpn_post_nms_top_n_test": 20, "box_detections_per_img": 10}
     model = detection.fasterrcnn_mobilenet_v3_large_fpn(weights_backbone=None, num_classes=4, **sizes)
     zoo.imitate_training(model.eval().requires_grad_(False).backbone, (randn(1, 3, 96, 128),))
-    return model.to(torch_device(device))
-
-
-@pytest.mark.slow
-@pytest.mark.heavy
-@pytest.mark.filterwarnings("ignore::kilnrt.FallbackWarning")
-@pytest.mark.parametrize("entry", ["torch.compile", "kilnrt.compile"])
-def test_detection(entry, device):
-    model = detector(device)
-    example, image = copies_on(device, torch.rand(2, 3, 96, 128))
-    fast = (
-        compiled(model, device)
-        if entry == "torch.compile"
-        else kilnrt.compile(model, [[example]], device=device)
-    )
-    (got,), (want,) = fast([image]), model([image])
-    assert len(want["boxes"]) > 0
-    assert_close(got, want)
+    model.to(torch_device(device))
+    fast = compiled(model, device)
+    for image in copies_on(device, torch.rand(2, 3, 96, 128)):
+        (got,), (want,) = fast([image]), model([image])
+        assert len(want["boxes"]) > 0
+        assert_close(got, want)

@@ -32,7 +32,8 @@ std::optional<Ratio> exact_ratio(const Datum& x) {
   constexpr int64_t largest = 1 << 20;
   for (int64_t under = 1; under <= largest; under *= 2) {
     const double over = x.number * static_cast<double>(under);
-    if (over == std::floor(over) && std::abs(over) <= largest) return Ratio{static_cast<int64_t>(over), under};
+    if (over == std::floor(over) && std::abs(over) <= largest)
+      return Ratio{static_cast<int64_t>(over), under};
   }
   return {};
 }
@@ -64,7 +65,8 @@ std::optional<Ratio> combine(Fn fn, const Ratio& a, const Ratio& b) {
 
 Datum real_arithmetic(const Call& c, Fn fn, const Datum& a, const Datum& b) {
   const std::optional<Ratio> left = exact_ratio(a), right = exact_ratio(b);
-  return real_of(map(fn, real_value(c, a), real_value(c, b)), left && right ? combine(fn, *left, *right) : std::nullopt);
+  return real_of(map(fn, real_value(c, a), real_value(c, b)),
+                 left && right ? combine(fn, *left, *right) : std::nullopt);
 }
 
 using IntegerFunction = Expr (*)(const Expr&, const Expr&);
@@ -87,7 +89,8 @@ Converter integers_only(IntegerFunction function) {
 
 Expr two_to_the(const Expr& count) {
   constexpr int64_t widest = 62;
-  refuse_unless(count.is_constant() && count.value() >= 0 && count.value() <= widest, "a shift must be constant");
+  refuse_unless(count.is_constant() && count.value() >= 0 && count.value() <= widest,
+                "a shift must be constant");
   return int64_t{1} << count.value();
 }
 
@@ -101,7 +104,8 @@ Datum power(const Call& c) {
     return real_arithmetic(c, Fn::pow, base, exponent);
   }
   if (!exponent.integer.is_constant() || exponent.integer.value() > longest_product) {
-    return size_from(map(Fn::pow, size_value(c.network(), whole(base)), size_value(c.network(), exponent.integer)));
+    return size_from(
+        map(Fn::pow, size_value(c.network(), whole(base)), size_value(c.network(), exponent.integer)));
   }
   return count_of(Shape(exponent.integer.value(), whole(base)));
 }
@@ -115,7 +119,8 @@ Datum rounded(const Call& c, Fn fn, const Datum& x) {
     if (fn == Fn::trunc) return choose(less(ratio->over, 0), up, down);
   }
   const aten::Meta* meta = c.recorded_result();
-  return size_from(map(fn, real_value(c, x)), meta != nullptr && meta->value ? meta->value->range() : Range());
+  return size_from(map(fn, real_value(c, x)),
+                   meta != nullptr && meta->value ? meta->value->range() : Range());
 }
 
 Converter rounding(Fn fn) {
@@ -151,7 +156,8 @@ Converter bitwise(Fn fn, IntegerFunction on_booleans) {
 Datum if_then_else(const Call& c) {
   const Datum &a = c.at(1), &b = c.at(2);
   if (is_real(a) || is_real(b)) {
-    return Datum::real(select(value_of(c.network(), c.at(0), DType::boolean), real_value(c, a), real_value(c, b)));
+    return Datum::real(
+        select(value_of(c.network(), c.at(0), DType::boolean), real_value(c, a), real_value(c, b)));
   }
   const Expr chosen = choose(whole(c.at(0)), whole(a), whole(b));
   return a.kind == Datum::Kind::boolean ? Datum::boolean(chosen) : chosen;
@@ -209,6 +215,12 @@ Converter constrain_range(std::optional<Expr> lowest) {
   };
 }
 
+Datum sum_of_sizes(const Call& c) {
+  Expr total = 0;
+  for (size_t i = 0; i < c.count(); ++i) total = total + whole(c.at(i));
+  return total;
+}
+
 Datum nothing(const Call& c) {
   for (size_t i = 0; i < c.count(); ++i) c.at(i);
   return {};
@@ -223,8 +235,10 @@ Rows numbers_converters() {
       {"sym_stride.int sym_storage_offset", recorded_integer},
       {"sym_is_contiguous", is_contiguous},
       {"item _local_scalar_dense", item},
-      {"is_nonzero", [](const Call& c) { return Datum::boolean(size_from(cast(c.self(), DType::boolean), {0, 1})); }},
+      {"is_nonzero",
+       [](const Call& c) { return Datum::boolean(size_from(cast(c.self(), DType::boolean), {0, 1})); }},
       {"_operator::add", arithmetic(Fn::add, operator+)},
+      {"torch::sym_sum", sum_of_sizes},
       {"_operator::sub", arithmetic(Fn::sub, operator-)},
       {"_operator::mul", arithmetic(Fn::mul, operator*)},
       {"torch::sym_min builtins::min", arithmetic(Fn::min, min)},
