@@ -165,10 +165,8 @@ def expectations(entry, samples, device):
     return [[row[column] for row in results + inputs_after] for column in range(3)]
 
 
-def make_case(name, dtype, recipe):
-    """The samples of an entry that export, as one program; None if there are none."""
-    entry = entries()[name]
-    samples = choose_samples(entry, dtype, recipe)
+def case_of(entry, samples, recipe):
+    """The samples that export, as one program; None if there are none."""
     program = try_export(entry.op, samples, recipe.form)
     if program is None and len(samples) > 1:
         samples = [sample for sample in samples if try_export(entry.op, [sample], recipe.form)]
@@ -176,6 +174,11 @@ def make_case(name, dtype, recipe):
     if program is None or not samples:
         return None
     return Case(program, fresh(tensors_in(samples)), *expectations(entry, samples, recipe.place))
+
+
+def make_case(name, dtype, recipe):
+    entry = entries()[name]
+    return case_of(entry, choose_samples(entry, dtype, recipe), recipe)
 
 
 def cached_case(folder, name, dtype, recipe):
@@ -256,7 +259,14 @@ def quieten():
 
 def run_entry(name, dtype, recipe, cache):
     case = cached_case(cache, name, dtype, recipe) if cache else make_case(name, dtype, recipe)
-    return judge(case, recipe.device)
+    outcome, reason = judge(case, recipe.device)
+    if outcome == UNSUPPORTED and "no converter" not in reason:
+        # Refusing the arguments of one sample must not hide a wrong answer for another.
+        for sample in choose_samples(entries()[name], dtype, recipe):
+            alone = judge(case_of(entries()[name], [sample], recipe), recipe.device)
+            if alone[0] == FAILURE:
+                return alone
+    return outcome, reason
 
 
 def run_isolated(tasks, recipe, options, counts):

@@ -37,6 +37,15 @@ const std::vector<Argument>& flat_results(const aten::Node& node) {
   return is_list ? node.results[0].items : node.results;
 }
 
+std::vector<Argument> leaves_of(const std::vector<Argument>& arguments) {
+  std::vector<Argument> leaves;
+  for (const Argument& argument : arguments) {
+    if (argument.kind != Argument::Kind::list) leaves.push_back(argument);
+    for (const Argument& leaf : leaves_of(argument.items)) leaves.push_back(leaf);
+  }
+  return leaves;
+}
+
 Datum item_of(const Datum& result, size_t index) {
   if (result.kind != Datum::Kind::list) return index == 0 ? result : Datum();
   return index < result.items.size() ? result.items[index] : Datum();
@@ -264,7 +273,7 @@ std::vector<Datum> Scope::run(const aten::Graph& graph, std::vector<Datum> input
     } catch (const std::exception& error) {
       conversion_.refused.push_back(
           {*network_.origin, error.what(), conversion_.position, match.row != nullptr});
-      for (const Argument& result : flat_results(node)) {
+      for (const Argument& result : leaves_of(node.results)) {
         const auto meta = graph.values.find(result.text);
         names[result.text] = meta == graph.values.end() ? Datum() : stand_in(meta->second);
       }
