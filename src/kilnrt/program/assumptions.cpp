@@ -1,5 +1,4 @@
 // PyTorch keeps some conditions on sizes beside the graph, as Python source. They become ordinary nodes.
-#include <algorithm>
 #include <cctype>
 
 #include "kilnrt/base/error.h"
@@ -13,6 +12,18 @@ using Kind = Argument::Kind;
 // Engines take inputs of any layout, so conditions on it do not apply to them.
 bool concerns_layout(const std::string& guard) {
   return guard.find(".stride()") != std::string::npos || guard.find(".storage_offset()") != std::string::npos;
+}
+
+// Tracing takes no size to be 1, and says so of each size that is computed from others: `n // 2 != 1`,
+// `n - 1 >= 2`. As with the inputs' own sizes, the graph holds at 1 too, and the converters guard the
+// few places where it does not.
+bool only_rules_out_one(const Formula& formula, const std::string& guard) {
+  const bool differs = formula.text == "_operator.ne";
+  if (formula.operands.size() != 2 || (!differs && formula.text != "_operator.ge")) return false;
+  const Formula &size = formula.operands[0], &bound = formula.operands[1];
+  return size.kind == Formula::Kind::call && bound.kind == Formula::Kind::number &&
+         bound.number == Scalar(differs ? 1 : 2) && guard.find(".size()") != std::string::npos &&
+         guard.find('%') == std::string::npos;
 }
 
 // PyTorch names an input after its path: L['d']['P'][0] is d_p_0.
@@ -31,7 +42,11 @@ class Writer {
 
   void assert_guard(const std::string& guard) {
     guard_ = guard;
-    const std::optional<Formula> formula = parse_formula(guard);
+    std::optional<Formula> formula = parse_formula(guard);
+    if (formula && only_rules_out_one(*formula, guard)) {
+      if (formula->text == "_operator.ne") return;
+      formula->operands[1].number = 1;
+    }
     const Argument holds = formula ? value_of(*formula) : unreadable();
     const Argument message{.kind = Kind::string, .text = "the model was exported for inputs where " + guard};
     add("aten._assert_scalar.default", {{"self", holds}, {"assert_msg", message}});
@@ -51,8 +66,14 @@ class Writer {
 
   Argument input(const std::vector<std::string>& path) const {
     const std::string name = input_name(path);
-    const auto found = std::ranges::find(program_.inputs, name, &Input::name);
-    return found == program_.inputs.end() ? unreadable() : graph.inputs[found - program_.inputs.begin()];
+    int position = 0;
+    for (size_t i = 0; i < graph.inputs.size(); ++i) {
+      const Input& input = program_.inputs[i];
+      if (!input.weight.empty()) continue;
+      // A strict export counts the flattened arguments instead of naming them.
+      if (name == input.name || name == str("flat_args_", position++)) return graph.inputs[i];
+    }
+    return unreadable();
   }
 
   Argument lookup(std::vector<std::string> path) {
