@@ -50,3 +50,12 @@ def test_tensor_parallel(monkeypatch):
         "-m", "torch.distributed.run", *launch, ROOT / "examples/tensor_parallel.py", timeout=600
     )
     assert printed.count("matches the single-process model") == 4
+
+
+@pytest.mark.heavy
+@pytest.mark.network
+@pytest.mark.slow
+def test_generate_text(device, capsys):
+    script = example("generate_text")
+    script["generate"](*download(script["load_model"]), device)
+    assert "The tokens match PyTorch's" in capsys.readouterr().out
