@@ -73,30 +73,53 @@ Value pad_axis_to(Value x, int axis, int64_t multiple, Scalar fill) {
   return pad(x, Shape(x.rank(), 0), after, fill);
 }
 
-// A stem's three channels are too few to load efficiently, so the window's last axis joins them.
+// Pads x for the windows on `axis`, so that they need no padding of their own.
+Value pad_for(const op::Window& w, Value x, int axis, const Expr& count) {
+  Shape before(x.rank(), 0);
+  Shape after(x.rank(), 0);
+  before[axis] = w.before;
+  after[axis] = (count - 1) * w.stride + (w.size - 1) * w.dilation + 1 - w.before - x.size(axis);
+  return pad(x, before, after, 0);
+}
+
+Value convolve_like(const op::Convolution& a, Value x, Value weight, const Values& inputs,
+                    const Shape& result) {
+  return convolve(a, x, weight, optional_input(inputs, 2), Shape(result.begin() + 2, result.end()));
+}
+
+// Libraries pad both sides alike, which "same" padding of an even window does not.
+Value pad_beforehand(op::Convolution a, const Values& inputs, const Shape& result) {
+  Value x = inputs[0];
+  for (int axis = 2; axis < x.rank(); ++axis) {
+    x = pad_for(a.windows[axis - 2], x, axis, result[axis]);
+    a.windows[axis - 2].before = 0;
+  }
+  return convolve_like(a, x, inputs[1], inputs, result);
+}
+
+// A stem's three channels are too few to load efficiently, so the window's last axis joins them, and
+// so does any axis on which the windows do not overlap.
 Value widen_pixels(op::Convolution a, const Values& inputs, const Shape& result, int64_t multiple) {
   Value x = inputs[0];
   Value weight = inputs[1];
-  if (x.size(1).value() < multiple) {
-    const op::Window w = std::exchange(a.windows.back(), {});
-    Shape before(x.rank(), 0);
-    Shape after(x.rank(), 0);
-    before.back() = w.before;
-    after.back() = (result.back() - 1) * w.stride + (w.size - 1) * w.dilation + 1 - w.before - x.size(-1);
-    const auto steps = [&](int axis, const Expr& step) {
-      return positions(x.network(), {result.back(), w.size}, axis) * step.value();
+  for (int axis = x.rank() - 1; axis >= 2 && inputs[0].size(1).value() < multiple; --axis) {
+    if (axis < x.rank() - 1 && !provably_at_most(a.windows[axis - 2].size, a.windows[axis - 2].stride)) break;
+    const op::Window w = std::exchange(a.windows[axis - 2], {});
+    const auto steps = [&](int i, const Expr& step) {
+      return positions(x.network(), {result[axis], w.size}, i) * step.value();
     };
-    const auto join_channels = [](Value windows) {
+    const auto join_channels = [&](Value windows) {
       Shape shape = windows.shape();
-      shape[1] = shape[1] * shape.back();
-      shape.pop_back();
-      return reshape(move_axis(windows, -1, 1), shape);
+      shape[1] = shape[1] * shape[axis + 1];
+      shape.erase(shape.begin() + axis + 1);
+      return reshape(move_axis(windows, axis + 1, 1), shape);
     };
-    x = join_channels(take(pad(x, before, after, 0), -1, steps(0, w.stride) + steps(1, w.dilation)));
-    weight = join_channels(unsqueeze(weight, -2));
+    x = join_channels(
+        take(pad_for(w, x, axis, result[axis]), axis, steps(0, w.stride) + steps(1, w.dilation)));
+    weight = join_channels(unsqueeze(weight, axis));
   }
-  return convolve(a, pad_axis_to(x, 1, multiple, 0), pad_axis_to(weight, 1, multiple, 0),
-                  optional_input(inputs, 2), Shape(result.begin() + 2, result.end()));
+  return convolve_like(a, pad_axis_to(x, 1, multiple, 0), pad_axis_to(weight, 1, multiple, 0), inputs,
+                       result);
 }
 
 // Reduces pieces of the longest axis first, if whole rows would leave most of the device idle.
@@ -133,6 +156,10 @@ std::unique_ptr<Network> expand(const Network& network, const Target& target) {
     const Value old(&layer);
     if (const auto* a = old.as<op::Attention>(); a && !stays_whole(layer, target))
       return expand_attention(*a, inputs);
+    if (const auto* a = old.as<op::Convolution>(); a && !a->transposed && !target.keeps_whole(layer)) {
+      const Value padded = pad_beforehand(*a, inputs, old.shape());
+      if (stays_whole(*padded, target)) return padded;
+    }
     if (const auto* a = old.as<op::Softmax>()) return expand_softmax(*a, inputs[0]);
     if (const auto* a = old.as<op::Normalization>()) return expand_normalization(*a, inputs[0]);
     return Value();

@@ -207,8 +207,12 @@ class Lowering {
     const View result = allocate(x, order);
     Step step{.epilogue = copy_kernel(product, result, order), .name = x->origin->node};
     if (const auto* convolution = x.as<op::Convolution>()) {
-      step.work =
-          Convolution{*convolution, dense_operand(in[0], order), dense_operand(in[1], order), bias, product};
+      const bool taps_outermost = target_.wants_taps_outermost && target_.wants_taps_outermost(*x);
+      Axes weight_order = order;
+      if (taps_outermost) std::ranges::rotate(weight_order, weight_order.begin() + 1);
+      step.work = Convolution{
+          *convolution,  dense_operand(in[0], order), dense_operand(in[1], weight_order), bias, product,
+          taps_outermost};
     } else {
       const bool along_k = target_.weights_along_k && placements_[in[1]->id].constant;
       Axes b_order = order;

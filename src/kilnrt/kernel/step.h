@@ -55,6 +55,7 @@ struct Convolution {
   View x, weight;
   std::optional<View> bias;
   View out;
+  bool taps_outermost = false;  // the weight is dense as [K..., C / groups, O] instead
 };
 
 // The last axes of `q`, `k`, `v` and `out` have stride 1.
@@ -115,6 +116,8 @@ struct Target {
   int pixel_bytes = 1;
   // Long reductions into fewer results than this are done in two rounds, to keep the device busy.
   int64_t least_parallel_rows = 1;
+  // If set, whether a convolution's step is to have `taps_outermost`.
+  std::function<bool(const Layer&)> wants_taps_outermost = {};
 };
 
 }  // namespace kilnrt::kernel

@@ -1,0 +1,11 @@
+# The fixed parts of generated kernels become strings in the library, for NVRTC to compile at run time.
+file(GLOB device_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/kilnrt/cuda/device/*.cuh)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${device_files})
+set(device_table "")
+foreach(path IN LISTS device_files)
+  cmake_path(GET path STEM stem)
+  file(READ ${path} text)
+  string(APPEND device_table "{\"${stem}\", R\"cuda(${text})cuda\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT generated/device_files.inc CONTENT "@device_table@" @ONLY)
+target_include_directories(kilnrt_cuda SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)

@@ -1,0 +1,26 @@
+// The generators of kernels, one for each kind of work.
+#pragma once
+
+#include "kilnrt/cuda/candidate.h"
+
+namespace kilnrt::cuda {
+
+// Fused loops: elementwise work, windows and row reductions. Portable.
+Candidates loop_candidates(const kernel::Kernel& kernel, const Setting& setting);
+Launch loop_launch(const kernel::Kernel& kernel, const Setting& setting);
+
+// Portable.
+Candidates scan_candidates(const kernel::Scan& scan, const Setting& setting);
+Candidates sort_candidates(const kernel::Sort& sort, const Setting& setting);
+
+// Portable. Its weights are stored with the channel innermost.
+bool is_small_depthwise(const Layer& layer);
+Candidates depthwise_candidates(const kernel::Step& step, const Setting& setting);
+
+// Matmul and convolution on Hopper's tensor cores. There are none for a step that does not suit them.
+Candidates product_candidates(const kernel::Step& step, const Setting& setting);
+
+bool suits_attention_kernel(const Layer& layer);
+Candidates attention_candidates(const kernel::Attention& attention, const Setting& setting);
+
+}  // namespace kilnrt::cuda

@@ -1,0 +1,227 @@
+#include "kilnrt/cuda/codegen/scalar.h"
+
+#include <algorithm>
+
+#include "kilnrt/kernel/emitter.h"
+
+namespace kilnrt::cuda {
+
+using kernel::Kernel;
+using kernel::Node;
+using kernel::NodeId;
+using kernel::none;
+using Kind = Node::Kind;
+
+std::string fold_text(Fn fn, const std::string& a, const std::string& b) {
+  return str("fn_", name_of(fn), "(", a, ", ", b, ")");
+}
+
+Kernel split_lanes(const Kernel& kernel, const Expr& axis, const Expr& lane) {
+  const Expr coarse = Expr::variable(floordiv(axis.extent(), lane.extent()));
+  kernel::Emitter code;
+  std::vector<kernel::Store> stores =
+      code.copy(kernel, {{axis, lane.extent() == 1 ? coarse : coarse * lane.extent() + lane}});
+  Shape axes = kernel.axes;
+  Shape row = kernel.row;
+  Shape& list = !row.empty() && row.back() == axis ? row : axes;
+  list.back() = coarse;
+  list.push_back(lane);
+  return code.finish(axes, row, std::move(stores));
+}
+
+ScalarWriter::ScalarWriter(Source& source, Kernel kernel, const Expr& lane)
+    : source_(source),
+      kernel_(std::move(kernel)),
+      lane_(lane),
+      width_(static_cast<int>(lane.extent().value())) {
+  // A bound that falls between two packs is the same for all lanes.
+  for (Node& node : kernel_.nodes) {
+    const Expr coarse = node.kind == Kind::test ? floordiv(node.index, width_) : lane_;
+    if (!depends_on(coarse, lane_)) node.index = coarse;
+  }
+  free_ = free_axes(kernel_);
+  values_.resize(kernel_.nodes.size());
+  source_.rename(lane_, "l");
+  for (NodeId id = 0; id < std::ssize(kernel_.nodes); ++id) {
+    if (kernel_.nodes[id].kind == Kind::let && is_wide(id)) wide_lets_.push_back(kernel_.nodes[id].index);
+  }
+}
+
+bool ScalarWriter::depends(NodeId id, const Shape& axes) const {
+  return std::ranges::find_first_of(free_[id], axes) != free_[id].end();
+}
+
+void ScalarWriter::for_lanes(bool wide, const std::string& statement) {
+  if (wide) source_.line("#pragma unroll\nfor (int l = 0; l < ", width_, "; ++l)");
+  source_.line(statement, ";");
+}
+
+void ScalarWriter::scoped(const std::string& opening, const std::function<void()>& body) {
+  const std::vector<std::string> outer = values_;
+  source_.line(opening, " {");
+  body();
+  source_.line("}");
+  values_ = outer;
+}
+
+bool ScalarWriter::is_aligned(const Expr& index) const {
+  const auto varies = [&](const Expr& let) { return depends_on(index, let); };
+  return width_ > 1 && stride_of(index, lane_) == 1 && provably_multiple(index - lane_, width_) &&
+         std::ranges::none_of(wide_lets_, varies);
+}
+
+bool ScalarWriter::is_packed(NodeId load) const {
+  const Node& node = kernel_.nodes[load];
+  return node.kind == Kind::load && is_aligned(node.index) && (node.mask == none || !is_wide(node.mask));
+}
+
+std::string ScalarWriter::packed_load(NodeId load) {
+  const Node& node = kernel_.nodes[load];
+  const std::string base = source_.buffer(node.buffer, node.dtype);
+  return str("load_pack<", width_, ">(", base, " + ", source_.index(node.index - lane_),
+             node.mask == none ? "" : ", " + values_[node.mask], ")");
+}
+
+std::string ScalarWriter::map_formula(const Node& node) {
+  const std::string& a = values_[node.args.front()];
+  const std::string& b = values_[node.args.back()];
+  const DType from = kernel_.nodes[node.args.back()].dtype;
+  static const std::map<Fn, const char*> infix = {{Fn::eq, "=="},    {Fn::ne, "!="},     {Fn::lt, "<"},
+                                                  {Fn::le, "<="},    {Fn::bit_and, "&"}, {Fn::bit_or, "|"},
+                                                  {Fn::bit_xor, "^"}};
+  if (const auto found = infix.find(node.fn); found != infix.end()) return str(a, " ", found->second, " ", b);
+  if (node.fn == Fn::select) return str(a, " ? ", values_[node.args[1]], " : ", b);
+  if (node.fn == Fn::bitcast) return str("bit_cast<", held_type(node.dtype), ">(", a, ")");
+  if (node.fn == Fn::cast) {
+    if (is_half(node.dtype)) return str("rounded<", stored_type(node.dtype), ">((float)", a, ")");
+    return str("(", stored_type(node.dtype), ")", is_float(from) && is_integer(node.dtype) ? "(i64)" : "", a);
+  }
+  const bool is_in_libm = node.fn <= Fn::trunc || node.fn == Fn::atan2;
+  return str(is_in_libm ? "" : "fn_", name_of(node.fn), is_in_libm && from == DType::f32 ? "f(" : "(", a,
+             node.args.size() == 2 ? ", " + b : "", ")");
+}
+
+std::string ScalarWriter::formula(NodeId id) {
+  const Node& node = kernel_.nodes[id];
+  if (node.kind == Kind::map) return map_formula(node);
+  const std::string index = source_.index(node.index);
+  if (node.kind == Kind::index) return index;
+  if (node.kind == Kind::test) return index + " >= 0";
+  const std::string element = str("widen(", source_.buffer(node.buffer, node.dtype), "[", index, "])");
+  return node.mask == none ? element : str(values_[node.mask], " ? ", element, " : 0");
+}
+
+std::string ScalarWriter::declare(NodeId id) {
+  source_.line(held_type(kernel_.nodes[id].dtype), " v", id, is_wide(id) ? str("[", width_, "]") : "", ";");
+  return str("v", id, is_wide(id) ? "[l]" : "");
+}
+
+void ScalarWriter::hoist(NodeId id, const Shape& axes) {
+  std::vector<bool> seen(values_.size());
+  const std::function<void(NodeId, const Shape&)> visit = [&](NodeId next, const Shape& open) {
+    if (is_known(next) || seen[next]) return;
+    seen[next] = true;
+    if (!depends(next, open)) return compute(next);
+    Shape inner = open;
+    inner.insert(inner.end(), kernel_.nodes[next].axes.begin(), kernel_.nodes[next].axes.end());
+    for (const NodeId operand : kernel::operands_of(kernel_, next)) visit(operand, inner);
+  };
+  visit(id, axes);
+}
+
+void ScalarWriter::write_loop(NodeId id) {
+  const Node& node = kernel_.nodes[id];
+  const std::string total = declare(id);
+  for_lanes(is_wide(id), total + " = " + literal_text(identity_of(node.fn, node.dtype), node.dtype));
+  const std::function<void(size_t)> nest = [&](size_t depth) {
+    const Shape left(node.axes.begin() + static_cast<ptrdiff_t>(depth), node.axes.end());
+    hoist(node.args[0], left);
+    if (left.empty())
+      return for_lanes(is_wide(id), total + " = " + fold_text(node.fn, total, values_[node.args[0]]));
+    const bool is_short = provably_at_most(count_of(kernel::extents_of(left)), 36);
+    const std::string limit = source_.index(left[0].extent());
+    const std::string& x = source_.name(left[0]);
+    scoped(str("#pragma unroll",
+               is_short           ? ""
+               : left.size() == 1 ? " 4"
+                                  : " 1",
+               "\nfor (I ", x, " = 0; ", x, " < ", limit, "; ++", x, ")"),
+           [&] { nest(depth + 1); });
+  };
+  nest(0);
+  values_[id] = total;
+}
+
+void ScalarWriter::write_let(NodeId id) {
+  const Node& node = kernel_.nodes[id];
+  values_[id] = declare(id);
+  source_.rename(node.index, "(I)" + values_[id]);
+  const std::string limit = source_.index(node.index.extent());
+  for_lanes(is_wide(id), str(values_[id], " = checked_index(", values_[node.args[0]], ", ", limit, ", ",
+                             node.mask == none ? "true" : values_[node.mask], ", ",
+                             source_.buffer(node.buffer, DType::i32), ", ", node.value, ")"));
+}
+
+void ScalarWriter::compute(NodeId id) {
+  if (is_known(id)) return;
+  const Node& node = kernel_.nodes[id];
+  require(node.kind != Kind::reduce, "a row reduction is used before its pass");
+  if (node.kind == Kind::loop) return write_loop(id);
+  for (const NodeId operand : kernel::operands_of(kernel_, id)) compute(operand);
+  if (node.kind == Kind::literal) {
+    values_[id] = literal_text(node.value, node.dtype);
+  } else if (node.kind == Kind::let) {
+    write_let(id);
+  } else if (is_packed(id)) {
+    source_.line("const auto v", id, " = ", packed_load(id), ";");
+    values_[id] = str("(", held_type(node.dtype), ")widen(v", id, "[l])");
+  } else {
+    const std::string text = formula(id);
+    values_[id] = declare(id);
+    for_lanes(is_wide(id), values_[id] + " = " + text);
+  }
+}
+
+std::vector<NodeId> ScalarWriter::operands_of(const kernel::Store& store) const {
+  std::vector<NodeId> operands = {store.value};
+  if (store.mask != none) operands.push_back(store.mask);
+  for (NodeId id = 0; id < std::ssize(kernel_.nodes); ++id) {
+    if (kernel_.nodes[id].kind == Kind::let && depends_on(store.index, kernel_.nodes[id].index))
+      operands.push_back(id);
+  }
+  return operands;
+}
+
+void ScalarWriter::store(const kernel::Store& store) {
+  const std::vector<NodeId> operands = operands_of(store);
+  for (const NodeId operand : operands) compute(operand);
+  const Node& node = kernel_.nodes[store.value];
+  // Storing rounds, so a rounding just before it need not be done twice.
+  const bool rounds = node.kind == Kind::map && node.fn == Fn::cast && is_half(node.dtype) &&
+                      !store.combine && kernel_.nodes[node.args[0]].dtype == DType::f32 &&
+                      is_known(node.args[0]);
+  const std::string& element = values_[rounds ? node.args[0] : store.value];
+  const std::string base = source_.buffer(store.buffer, node.dtype);
+  if (store.mask == none && is_aligned(store.index)) {
+    source_.line("{ ", held_type(node.dtype), " run[", width_, "];");
+    for_lanes(true, "run[l] = " + element);
+    return source_.line("store_pack<", width_, ">(", base, " + ", source_.index(store.index - lane_),
+                        ", run); }");
+  }
+  const std::string place = str(base, "[", source_.index(store.index), "]");
+  std::string statement = str("narrow(", place, ", ", element, ")");
+  if (store.combine == Fn::add && size_of(node.dtype) >= 4) {
+    const char* type = node.dtype == DType::i64 ? "u64" : stored_type(node.dtype);
+    statement = str("atomicAdd((", type, "*)&", place, ", (", type, ")", element, ")");
+  } else if (store.combine) {
+    statement = str("fold_into(&", place, ", ", element, ", [](auto a, auto b) { return ",
+                    fold_text(*store.combine, "a", "b"), "; })");
+  }
+  const bool wide = store.combine.has_value()
+                        ? width_ > 1 && std::ranges::find(kernel_.axes, lane_) != kernel_.axes.end()
+                        : depends_on(store.index, lane_) ||
+                              std::ranges::any_of(operands, [&](NodeId id) { return is_wide(id); });
+  for_lanes(wide, store.mask == none ? statement : str("if (", values_[store.mask], ") ", statement));
+}
+
+}  // namespace kilnrt::cuda

@@ -1,0 +1,134 @@
+#include "kilnrt/cuda/codegen/source.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace kilnrt::cuda {
+
+std::string_view device_file(std::string_view name) {
+  static const std::map<std::string_view, std::string_view> files = {
+#include "device_files.inc"
+  };
+  return files.at(name);
+}
+
+const char* stored_type(DType dtype) {
+  constexpr const char* types[] = {"bool", "unsigned char", "signed char", "short", "int",
+                                   "i64",  "f16",           "bf16",        "float", "double"};
+  return types[static_cast<int>(dtype)];
+}
+
+const char* held_type(DType dtype) { return stored_type(arithmetic_type(dtype)); }
+
+std::string literal_text(const Scalar& value, DType dtype) {
+  if (dtype == DType::f64)
+    return str("bit_cast<double>(", std::bit_cast<uint64_t>(value.as_double()), "ULL)");
+  if (is_float(dtype)) {
+    const auto single = static_cast<float>(value.as_double());
+    return std::isfinite(single) ? str("(", std::hexfloat, single, "f)")
+                                 : str("bit_cast<float>(", std::bit_cast<uint32_t>(single), "U)");
+  }
+  return str("(", held_type(dtype), ")", static_cast<uint64_t>(value.as_int()), "ULL");
+}
+
+std::string Source::buffer(kernel::BufferId id, DType dtype) {
+  const auto position = std::ranges::find(buffers_, std::pair(id, dtype)) - buffers_.begin();
+  if (position == std::ssize(buffers_)) buffers_.emplace_back(id, dtype);
+  return str("p.b", position);
+}
+
+std::string Source::parameter(int64_t value) {
+  numbers_.push_back(value);
+  return str("p.n", numbers_.size() - 1);
+}
+
+const std::string& Source::name(const Expr& variable) {
+  const auto [entry, is_new] = names_.try_emplace(variable);
+  if (is_new)
+    entry->second = variable.is_variable() ? str("x", names_.size()) : "(I)" + parameter(setting_(variable));
+  return entry->second;
+}
+
+// Bounds the expression and all its parts.
+double Source::magnitude(const Expr& e) {
+  double size = std::abs(static_cast<double>(e.offset()));
+  if (e.is_symbol()) {
+    size = std::abs(static_cast<double>(setting_(e.is_variable() ? e.extent() : e)));
+  } else if (e.kind() == Expr::Kind::sum) {
+    for (const auto& [times, factor] : e.terms())
+      size += std::abs(static_cast<double>(times)) * magnitude(factor);
+  } else if (e.kind() == Expr::Kind::product) {
+    size = 1;
+    for (const Expr& factor : e.operands()) size *= magnitude(factor);
+  } else if (!e.is_constant()) {
+    const double a = magnitude(e.operands()[0]);
+    const double b = magnitude(e.operands()[1]);
+    const bool fixed_divisor = std::ranges::none_of(symbols_of(e.operands()[1]), &Expr::is_variable);
+    if (e.kind() == Expr::Kind::floordiv) {
+      size =
+          fixed_divisor ? a / std::max(1.0, std::abs(static_cast<double>(setting_(e.operands()[1])))) + 1 : a;
+    } else {
+      size = e.kind() == Expr::Kind::mod ? b : std::max(a, b);
+    }
+  }
+  reaches(size);
+  return size;
+}
+
+std::string Source::division(const Expr& e) {
+  const std::string a = index(e.operands()[0]);
+  const std::string b = index(e.operands()[1]);
+  const bool is_mod = e.kind() == Expr::Kind::mod;
+  if (e.operands()[0].range().min >= 0 && e.operands()[1].range().min >= 1) {
+    return str("(I)((U)", a, is_mod ? " % " : " / ", "(U)", b, ")");
+  }
+  return str(is_mod ? "floor_mod" : "floor_div", "((I)", a, ", (I)", b, ")");
+}
+
+std::string Source::index(const Expr& e) {
+  magnitude(e);
+  std::vector<std::string> parts;
+  switch (e.kind()) {
+    case Expr::Kind::constant:
+      return e.value() < 0 ? str("(I)(", e.value() + 1, " - 1)") : str(e.value());
+    case Expr::Kind::symbol:
+      return name(e);
+    case Expr::Kind::sum:
+      for (const auto& [times, factor] : e.terms()) {
+        parts.push_back(times == 1 ? index(factor) : str(times, " * ", index(factor)));
+      }
+      if (e.offset() != 0) parts.push_back(index(e.offset()));
+      return "(" + join(parts, " + ") + ")";
+    case Expr::Kind::floordiv:
+    case Expr::Kind::mod:
+      return division(e);
+    default:
+      for (const Expr& operand : e.operands()) parts.push_back(index(operand));
+      if (e.kind() == Expr::Kind::product) return "(" + join(parts, " * ") + ")";
+      return str(e.kind() == Expr::Kind::min ? "fn_min<I>(" : "fn_max<I>(", join(parts), ")");
+  }
+}
+
+Launch Source::finish(std::string entry, int64_t blocks, int threads, std::vector<TensorMap> maps,
+                      std::string_view headers) {
+  require<UnsupportedError>(blocks <= INT32_MAX, "a tensor is too large for one kernel: it needs ", blocks,
+                            " blocks");
+  reaches(static_cast<double>(blocks) * threads);
+  // The margin is for threads past the end, which work out an index before they stop.
+  const bool narrow = widest_ < 0x1p31 - 0x1p20;
+  std::string head(headers);
+  head += narrow ? "using I = int;\nusing U = unsigned;\n" : "using I = i64;\nusing U = u64;\n";
+  head += "struct Params {\n";
+  Launch launch{std::move(entry), {}, blocks, threads, 0, std::move(maps), {}, numbers_};
+  for (size_t i = 0; i < launch.maps.size(); ++i) head += str("TensorMap map", i, ";\n");
+  for (const auto& [id, dtype] : buffers_) {
+    head += str(stored_type(dtype), "* b", launch.buffers.size(), ";\n");
+    launch.buffers.push_back(id);
+  }
+  for (size_t i = 0; i < numbers_.size(); ++i) head += str("i64 n", i, ";\n");
+  launch.source = head + "};\n" + text_;
+  return launch;
+}
+
+}  // namespace kilnrt::cuda

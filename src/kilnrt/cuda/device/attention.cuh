@@ -1,0 +1,249 @@
+// Attention with a running softmax, on the tensor cores of Ampere and later.
+//
+// A block has QUERY_WARPS by KEY_WARPS warps. Each takes 16 queries, and WARP_KEYS keys of every stage;
+// warps with the same queries pool their results at the end, which keeps small problems short.
+// The generator defines the constants, and the addresses of the rows of each operand.
+
+constexpr int THREADS = 32 * QUERY_WARPS * KEY_WARPS;
+constexpr int BLOCK_QUERIES = 16 * QUERY_WARPS;
+constexpr int STAGE_KEYS = WARP_KEYS * KEY_WARPS;
+constexpr int DEPTH_16 = (DEPTH + 15) / 16;
+constexpr int VALUE_16 = (VALUE_DEPTH + 15) / 16;
+// Eight more elements a row keep the rows of a fragment in different banks.
+constexpr int KEY_PITCH = 16 * DEPTH_16 + 8;
+constexpr int VALUE_PITCH = 16 * VALUE_16 + 8;
+constexpr int STAGE_ELEMENTS = STAGE_KEYS * (KEY_PITCH + VALUE_PITCH);
+constexpr float LOG2_E = 1.4426950408889634f;
+#define MINUS_INFINITY __int_as_float(0xff800000)
+
+DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
+
+DEVICE void multiply(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT_NAME "." ELEMENT_NAME
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE void load_fragment(unsigned (&r)[4], const Element* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(row)));
+}
+
+DEVICE void load_transposed(unsigned (&r)[4], const Element* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(row)));
+}
+
+// The hardware's 2^x is good to 2 units in the last place, far below the rounding to Element that follows.
+DEVICE float exp2_of(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Starts to copy COUNT rows from row `first` on, with zeros beyond `limit` rows and LENGTH columns.
+template <int COUNT, int LENGTH, int PITCH, typename RowAt>
+DEVICE void copy_rows(Element* to, int first, int limit, RowAt row_at) {
+  constexpr int RUNS = (PITCH - 8) / 8;
+#pragma unroll
+  for (int start = 0; start < COUNT * RUNS; start += THREADS) {
+    const unsigned i = start + threadIdx.x;
+    if (COUNT * RUNS % THREADS != 0 && i >= COUNT * RUNS) break;
+    const int row = i / RUNS;
+    const int column = i % RUNS * 8;
+    const bool exists = first + row < limit && column < LENGTH;
+    const Element* from = row_at(exists ? first + row : 0) + (exists ? column : 0);
+    if (ALIGNED) {
+      asm volatile(
+          "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to + row * PITCH + column)),
+          "l"(from), "r"(exists ? 16 : 0));
+    } else {
+      for (int j = 0; j < 8; ++j) to[row * PITCH + column + j] = exists ? from[j] : Element{};
+    }
+  }
+}
+
+DEVICE float across_quad(float x, bool sum) {
+#pragma unroll
+  for (int mask = 1; mask < 4; mask *= 2)
+    x = sum ? x + from_lane_xor(x, mask) : fmaxf(x, from_lane_xor(x, mask));
+  return x;
+}
+
+// What a thread knows of its two query rows, eight apart.
+struct Running {
+  float top[2], total[2];
+  float out[2 * VALUE_16][4];
+
+  // Moves to the maximum `peak`, and gives what is to be subtracted from scores before exp.
+  DEVICE float raise(int r, float peak) {
+    peak = fmaxf(peak, top[r]);
+    const float base = peak == MINUS_INFINITY ? 0 : peak;
+    const float shrink = exp2_of((top[r] - base) * UNIT);
+    top[r] = peak;
+    total[r] *= shrink;
+#pragma unroll
+    for (int j = 0; j < 4 * VALUE_16; ++j) out[j / 2][2 * r + j % 2] *= shrink;
+    return base;
+  }
+};
+
+DEVICE void attend(const Params& p, Running& state, const unsigned (&queries)[DEPTH_16][4],
+                   const Element* keys, const Element* values, const MaskPair (&masks)[WARP_KEYS / 8][2],
+                   int query, int key) {
+  const int lane = threadIdx.x % 32;
+  float scores[WARP_KEYS / 8][4] = {};
+#pragma unroll
+  for (int d = 0; d < DEPTH_16; ++d) {
+#pragma unroll
+    for (int j = 0; j < WARP_KEYS / 16; ++j) {
+      unsigned k[4];
+      load_fragment(k, keys + (16 * j + lane / 16 * 8 + lane % 8) * KEY_PITCH + 16 * d + lane / 8 % 2 * 8);
+      multiply(scores[2 * j], queries[d], k[0], k[1]);
+      multiply(scores[2 * j + 1], queries[d], k[2], k[3]);
+    }
+  }
+  const bool at_edge = key + WARP_KEYS > KEYS || (CAUSAL && key + WARP_KEYS - 1 > query);
+#pragma unroll
+  for (int i = 0; i < WARP_KEYS / 2; ++i)
+    scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], masks[i / 4][i % 4 / 2], i % 2);
+  if (at_edge) {
+#pragma unroll
+    for (int i = 0; i < WARP_KEYS / 2; ++i) {
+      const int column = key + i / 4 * 8 + lane % 4 * 2 + i % 2;
+      if (column >= KEYS || (CAUSAL && column > query + lane / 4 + i % 4 / 2 * 8))
+        scores[i / 4][i % 4] = MINUS_INFINITY;
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    float peak = MINUS_INFINITY;
+#pragma unroll
+    for (int j = 0; j < WARP_KEYS / 4; ++j) peak = fmaxf(peak, scores[j / 2][2 * r + j % 2]);
+    const float base = state.raise(r, across_quad(peak, false));
+#pragma unroll
+    for (int j = 0; j < WARP_KEYS / 4; ++j) {
+      float& score = scores[j / 2][2 * r + j % 2];
+      score = exp2_of((score - base) * UNIT);
+      state.total[r] += score;
+    }
+  }
+#pragma unroll
+  for (int j = 0; j < WARP_KEYS / 16; ++j) {
+    unsigned weights[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      weights[i] = pair_of(Element{}, scores[2 * j + i / 2][i % 2 * 2], scores[2 * j + i / 2][i % 2 * 2 + 1]);
+    }
+#pragma unroll
+    for (int d = 0; d < VALUE_16; ++d) {
+      unsigned v[4];
+      load_transposed(v, values + (16 * j + lane % 16) * VALUE_PITCH + 16 * d + lane / 16 * 8);
+      multiply(state.out[2 * d], weights, v[0], v[1]);
+      multiply(state.out[2 * d + 1], weights, v[2], v[3]);
+    }
+  }
+}
+
+// Leaves the first key warp of each query warp with the results of all.
+DEVICE void pool_key_warps(Running& state, float* exchange, int key_warp) {
+  constexpr int GROUP = 32 * QUERY_WARPS;
+  constexpr int FLOATS = sizeof(Running) / 4;
+  const auto cell = [&](int warp, int i) -> float& {
+    return exchange[((warp - 1) * FLOATS + i) * GROUP + threadIdx.x % GROUP];
+  };
+  __syncthreads();
+  if (key_warp > 0) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) cell(key_warp, i) = state.top[i], cell(key_warp, 2 + i) = state.total[i];
+#pragma unroll
+    for (int i = 0; i < 8 * VALUE_16; ++i) cell(key_warp, 4 + i) = state.out[i / 4][i % 4];
+  }
+  __syncthreads();
+  if (key_warp > 0) return;
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    float peak = MINUS_INFINITY;
+#pragma unroll
+    for (int warp = 1; warp < KEY_WARPS; ++warp) peak = fmaxf(peak, cell(warp, r));
+    const float base = state.raise(r, peak);
+#pragma unroll
+    for (int warp = 1; warp < KEY_WARPS; ++warp) {
+      const float share = exp2_of((cell(warp, r) - base) * UNIT);
+      state.total[r] += share * cell(warp, 2 + r);
+#pragma unroll
+      for (int j = 0; j < 4 * VALUE_16; ++j)
+        state.out[j / 2][2 * r + j % 2] += share * cell(warp, 4 + j / 2 * 4 + 2 * r + j % 2);
+    }
+  }
+}
+
+KERNEL(kilnrt_attention, THREADS) {
+  extern __shared__ __align__(16) Element memory[];
+  Element* const stages = memory + BLOCK_QUERIES * KEY_PITCH;
+  const int lane = threadIdx.x % 32;
+  const int query_warp = threadIdx.x / 32 % QUERY_WARPS;
+  const int key_warp = threadIdx.x / 32 / QUERY_WARPS;
+  const unsigned query_blocks = (QUERIES + BLOCK_QUERIES - 1) / BLOCK_QUERIES;
+  const int first_query = (query_blocks - 1 - blockIdx.x % query_blocks) * BLOCK_QUERIES;  // longest first
+  const int head = blockIdx.x / query_blocks % (unsigned)HEADS;
+  const int batch = blockIdx.x / query_blocks / (unsigned)HEADS;
+  const int query = first_query + 16 * query_warp;
+  const int seen_keys = CAUSAL ? min((int)KEYS, first_query + BLOCK_QUERIES) : (int)KEYS;
+  const auto copy_stage = [&](int key) {
+    Element* to = stages + key / STAGE_KEYS % STAGES * STAGE_ELEMENTS;
+    copy_rows<STAGE_KEYS, DEPTH, KEY_PITCH>(to, key, seen_keys,
+                                            [&](int i) { return key_row(p, batch, head, i); });
+    copy_rows<STAGE_KEYS, VALUE_DEPTH, VALUE_PITCH>(to + STAGE_KEYS * KEY_PITCH, key, seen_keys,
+                                                    [&](int i) { return value_row(p, batch, head, i); });
+  };
+  let_next_kernel_start();
+  wait_for_inputs();
+  copy_rows<BLOCK_QUERIES, DEPTH, KEY_PITCH>(memory, first_query, QUERIES,
+                                             [&](int i) { return query_row(p, batch, head, i); });
+  if (seen_keys > 0) copy_stage(0);
+
+  Running state = {{MINUS_INFINITY, MINUS_INFINITY}};
+  unsigned queries[DEPTH_16][4];
+#pragma unroll 1
+  for (int start = 0; start < seen_keys; start += STAGE_KEYS) {
+    const int key = start + key_warp * WARP_KEYS;
+    MaskPair masks[WARP_KEYS / 8][2];
+#pragma unroll
+    for (int i = 0; i < WARP_KEYS / 4; ++i) {
+      const int row = min(query + lane / 4 + i % 2 * 8, (int)QUERIES - 1);
+      masks[i / 2][i % 2] = mask_pair(p, batch, head, row, key + i / 2 * 8 + lane % 4 * 2);
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
+    if (STAGES > 1 && start + STAGE_KEYS < seen_keys) copy_stage(start + STAGE_KEYS);
+    if (start == 0) {
+#pragma unroll
+      for (int d = 0; d < DEPTH_16; ++d) {
+        load_fragment(queries[d],
+                      memory + (16 * query_warp + lane % 16) * KEY_PITCH + 16 * d + lane / 16 * 8);
+      }
+    }
+    if (query >= QUERIES || key >= seen_keys || (CAUSAL && key > query + 15)) continue;
+    const Element* stage = stages + start / STAGE_KEYS % STAGES * STAGE_ELEMENTS;
+    attend(p, state, queries, stage + key_warp * WARP_KEYS * KEY_PITCH,
+           stage + STAGE_KEYS * KEY_PITCH + key_warp * WARP_KEYS * VALUE_PITCH, masks, query, key);
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  if (KEY_WARPS > 1) pool_key_warps(state, (float*)memory, key_warp);
+  if (key_warp > 0) return;
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const float total = across_quad(state.total[r], true);
+    const float share = total == 0 ? 0 : 1 / total;
+    const int row = query + lane / 4 + 8 * r;
+    if (row >= QUERIES) continue;
+#pragma unroll
+    for (int j = 0; j < VALUE_DEPTH / 8; ++j) {
+      const float pair[2] = {state.out[j][2 * r] * share, state.out[j][2 * r + 1] * share};
+      store_pack<2>(out_row(p, batch, head, row) + 8 * j + lane % 4 * 2, pair);
+    }
+  }
+}

@@ -1,0 +1,102 @@
+// intrinsics.cuh for the host, in tests. A block's threads are coroutines that take turns between
+// barriers; blocks run one after another.
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define DEVICE static inline
+#define SHARED static
+#define KERNEL(name, ...) void kernel(const Params& p)
+
+struct Position {
+  unsigned x;
+};
+static Position threadIdx, blockIdx, gridDim;
+static ucontext_t scheduler, threads[1024];
+
+static inline void __syncthreads() { swapcontext(&threads[threadIdx.x], &scheduler); }
+
+template <typename T>
+T from_lane_xor(T value, int mask) {
+  static T lanes[1024];
+  lanes[threadIdx.x] = value;
+  __syncthreads();
+  value = lanes[threadIdx.x ^ mask];
+  __syncthreads();
+  return value;
+}
+
+template <typename T>
+T atomicCAS(T* address, T expected, T value) {
+  const T found = *address;
+  if (found == expected) *address = value;
+  return found;
+}
+
+template <typename T>
+void atomicAdd(T* address, T value) {
+  *address += value;
+}
+
+// The back end fills these in, so that there is one definition of the half types on the host.
+extern "C" {
+float (*f16_to_float)(unsigned short);
+unsigned short (*float_to_f16)(float);
+unsigned short (*float_to_bf16)(float);
+}
+
+DEVICE unsigned floats_to_f16(float low, float high) {
+  return float_to_f16(low) | (unsigned)float_to_f16(high) << 16;
+}
+DEVICE unsigned floats_to_bf16(float low, float high) {
+  return float_to_bf16(low) | (unsigned)float_to_bf16(high) << 16;
+}
+DEVICE float __fmul_rn(float a, float b) { return a * b; }
+DEVICE double __dmul_rn(double a, double b) { return a * b; }
+DEVICE float rsqrtf(float x) { return 1 / sqrtf(x); }
+DEVICE double rsqrt(double x) { return 1 / sqrt(x); }
+DEVICE void wait_for_inputs() {}
+DEVICE void let_next_kernel_start() {}
+
+#undef DEVICE
+#define DEVICE inline
+
+static void (*current_kernel)(const void*);
+static const void* current_params;
+static unsigned finished_threads;
+static bool is_finished[1024];
+
+static void run_thread() {
+  current_kernel(current_params);
+  is_finished[threadIdx.x] = true;
+  ++finished_threads;
+}
+
+static void run_block_in_turns(unsigned count) {
+  constexpr size_t stack_size = 1 << 16;
+  static char* stacks = (char*)malloc(1024 * stack_size);
+  for (unsigned i = 0; i < count; ++i) {
+    getcontext(&threads[i]);
+    threads[i].uc_stack = {stacks + i * stack_size, 0, stack_size};
+    threads[i].uc_link = &scheduler;
+    makecontext(&threads[i], run_thread, 0);
+    is_finished[i] = false;
+  }
+  for (finished_threads = 0; finished_threads < count;) {
+    for (threadIdx.x = 0; threadIdx.x < count; ++threadIdx.x) {
+      if (!is_finished[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]);
+    }
+  }
+}
+
+static void run_grid(void (*kernel)(const void*), const void* params, unsigned blocks, unsigned count,
+                     bool cooperates) {
+  current_kernel = kernel;
+  current_params = params;
+  gridDim.x = blocks;
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+    if (cooperates) run_block_in_turns(count);
+    for (threadIdx.x = 0; !cooperates && threadIdx.x < count; ++threadIdx.x) kernel(params);
+  }
+}

@@ -1,0 +1,212 @@
+// What every generated kernel starts with: storage types, scalar functions and reductions.
+
+using i64 = long long;
+using u64 = unsigned long long;
+
+struct f16 {
+  unsigned short bits;
+};
+struct bf16 {
+  unsigned short bits;
+};
+
+template <typename To, typename From>
+DEVICE To bit_cast(const From& from) {
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// --- Values are stored in their own type and held in their arithmetic type.
+
+template <typename T>
+DEVICE T widen(T x) {
+  return x;
+}
+DEVICE float widen(f16 x) { return f16_to_float(x.bits); }
+DEVICE float widen(bf16 x) { return bit_cast<float>((unsigned)x.bits << 16); }
+
+template <typename T, typename From>
+DEVICE void narrow(T& to, From x) {
+  to = (T)x;
+}
+DEVICE void narrow(f16& to, float x) { to.bits = (unsigned short)floats_to_f16(x, 0); }
+DEVICE void narrow(bf16& to, float x) { to.bits = (unsigned short)floats_to_bf16(x, 0); }
+
+template <typename T>
+DEVICE float rounded(float x) {
+  T stored;
+  narrow(stored, x);
+  return widen(stored);
+}
+
+DEVICE unsigned pair_of(f16, float low, float high) { return floats_to_f16(low, high); }
+DEVICE unsigned pair_of(bf16, float low, float high) { return floats_to_bf16(low, high); }
+
+template <typename T>
+constexpr bool is_half = false;
+template <>
+constexpr bool is_half<f16> = true;
+template <>
+constexpr bool is_half<bf16> = true;
+
+// N neighbouring elements, moved by one access. They are kept as words so that the compiler does not
+// take them apart before they are used.
+template <typename T, int N, bool = (sizeof(T) * N >= 4)>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  unsigned words[sizeof(T) * N / 4];
+
+  DEVICE T operator[](int i) const {
+    if constexpr (sizeof(T) == 8) {
+      return bit_cast<T>(words[2 * i] | (u64)words[2 * i + 1] << 32);
+    } else {
+      return bit_cast<T>(words[i * sizeof(T) / 4] >> (i * sizeof(T) % 4 * 8));
+    }
+  }
+};
+
+template <typename T, int N>
+struct alignas(sizeof(T) * N) Pack<T, N, false> {
+  T items[N];
+  DEVICE T operator[](int i) const { return items[i]; }
+};
+
+template <int N, typename T>
+DEVICE Pack<T, N> load_pack(const T* address, bool wanted = true) {
+  Pack<T, N> pack = {};
+  if (wanted) pack = *(const Pack<T, N>*)address;
+  return pack;
+}
+
+template <typename T, int N, typename From>
+DEVICE Pack<T, N> make_pack(const From* values) {
+  if constexpr (is_half<T> && N > 1) {
+    Pack<T, N> pack;
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) pack.words[i] = pair_of(T{}, values[2 * i], values[2 * i + 1]);
+    return pack;
+  } else {
+    T items[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) narrow(items[i], values[i]);
+    return bit_cast<Pack<T, N>>(items);
+  }
+}
+
+template <int N, typename T, typename From>
+DEVICE void store_pack(T* address, const From* values) {
+  *(Pack<T, N>*)address = make_pack<T, N>(values);
+}
+
+// --- The functions that C's maths library lacks. Integers wrap around, and never trap.
+
+#define INTEGER_FUNCTIONS(T, Unsigned)                                                              \
+  DEVICE T fn_add(T a, T b) { return (T)((Unsigned)a + (Unsigned)b); }                              \
+  DEVICE T fn_sub(T a, T b) { return (T)((Unsigned)a - (Unsigned)b); }                              \
+  DEVICE T fn_mul(T a, T b) { return (T)((Unsigned)a * (Unsigned)b); }                              \
+  DEVICE T fn_neg(T a) { return fn_sub((T)0, a); }                                                  \
+  DEVICE T fn_abs(T a) { return a < 0 ? fn_neg(a) : a; }                                            \
+  DEVICE T fn_div(T a, T b) { return b == 0 ? 0 : b == -1 ? fn_neg(a) : a / b; }                    \
+  DEVICE T fn_rem(T a, T b) { return b == 0 || b == -1 ? 0 : a % b; }                               \
+  DEVICE T fn_bit_not(T a) { return ~a; }                                                           \
+  DEVICE T fn_shl(T a, T n) { return (Unsigned)n < 8 * sizeof(T) ? (T)((Unsigned)a << n) : 0; }     \
+  DEVICE T fn_shr(T a, T n) { return a >> ((Unsigned)n < 8 * sizeof(T) ? n : 8 * sizeof(T) - 1); }  \
+  DEVICE T fn_pow(T a, T n) {                                                                       \
+    if (n < 0) return a == 1 || a == -1 ? (n & 1 ? a : 1) : 0;                                      \
+    T power = 1;                                                                                    \
+    for (; n != 0; n >>= 1, a = fn_mul(a, a)) power = n & 1 ? fn_mul(power, a) : power;             \
+    return power;                                                                                   \
+  }                                                                                                 \
+  DEVICE T floor_div(T a, T b) { return fn_div(a, b) - (fn_rem(a, b) != 0 && (a < 0) != (b < 0)); } \
+  DEVICE T floor_mod(T a, T b) { return b == 0 ? 0 : a - floor_div(a, b) * b; }
+INTEGER_FUNCTIONS(int, unsigned)
+INTEGER_FUNCTIONS(i64, u64)
+
+// A product is rounded before it is added to, as it is between two eager operators.
+#define FLOAT_FUNCTIONS(T, multiply, suffix)               \
+  DEVICE T fn_add(T a, T b) { return a + b; }              \
+  DEVICE T fn_sub(T a, T b) { return a - b; }              \
+  DEVICE T fn_mul(T a, T b) { return multiply(a, b); }     \
+  DEVICE T fn_div(T a, T b) { return a / b; }              \
+  DEVICE T fn_neg(T a) { return -a; }                      \
+  DEVICE T fn_abs(T a) { return fabs##suffix(a); }         \
+  DEVICE T fn_round(T a) { return rint##suffix(a); }       \
+  DEVICE T fn_rem(T a, T b) { return fmod##suffix(a, b); } \
+  DEVICE T fn_pow(T a, T b) { return pow##suffix(a, b); }
+FLOAT_FUNCTIONS(float, __fmul_rn, f)
+FLOAT_FUNCTIONS(double, __dmul_rn, )
+
+DEVICE bool fn_bit_not(bool a) { return !a; }
+
+template <typename T>
+DEVICE T fn_max(T a, T b) {
+  return a > b || a != a ? a : b;
+}
+
+template <typename T>
+DEVICE T fn_min(T a, T b) {
+  return a < b || a != a ? a : b;
+}
+
+// --- Work across threads
+
+// Folds N values over the PARTS threads that lie STRIDE apart in a block, and gives each the results.
+template <int PARTS, int STRIDE, int THREADS, int N, typename T, typename Fold>
+DEVICE void fold_across(T* values, Fold fold) {
+#pragma unroll
+  for (int mask = STRIDE; mask < PARTS * STRIDE && mask < 32; mask *= 2) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = fold(values[i], from_lane_xor(values[i], mask));
+  }
+  if constexpr (PARTS > 1 && PARTS * STRIDE > 32) {
+    // Each call has a `Fold` type of its own, and so memory of its own.
+    constexpr int step = STRIDE > 32 ? STRIDE : 32;
+    constexpr int count = PARTS * STRIDE / step;
+    SHARED T partial[N][THREADS / step][STRIDE];
+    const int slot = threadIdx.x / step;
+    const int column = threadIdx.x % STRIDE;
+    if (threadIdx.x % step < STRIDE) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) partial[i][slot][column] = values[i];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      values[i] = partial[i][slot / count * count][column];
+#pragma unroll
+      for (int j = 1; j < count; ++j)
+        values[i] = fold(values[i], partial[i][slot / count * count + j][column]);
+    }
+  }
+}
+
+template <typename Word, typename T, typename Value, typename Fold>
+DEVICE void fold_into_word(T* address, Value value, Fold fold) {
+  Word* word = (Word*)((u64)address & ~(u64)(sizeof(Word) - 1));
+  const int shift = 8 * (int)((u64)address - (u64)word);
+  const Word field = (Word)(~0ULL >> (64 - 8 * sizeof(T))) << shift;
+  for (Word seen = *word;;) {
+    T merged;
+    narrow(merged, fold((Value)widen(bit_cast<T>(seen >> shift)), value));
+    Word bits = 0;
+    memcpy(&bits, &merged, sizeof(T));
+    const Word found = atomicCAS(word, seen, (seen & ~field) | bits << shift);
+    if (found == seen) return;
+    seen = found;
+  }
+}
+
+template <typename T, typename Value, typename Fold>
+DEVICE void fold_into(T* address, Value value, Fold fold) {
+  if constexpr (sizeof(T) == 8) {
+    fold_into_word<u64>(address, value, fold);
+  } else {
+    fold_into_word<unsigned>(address, value, fold);
+  }
+}
+
+DEVICE i64 checked_index(i64 value, i64 limit, bool wanted, int* fault, int code) {
+  if ((u64)value < (u64)limit) return value;
+  if (wanted) *fault = code;
+  return 0;
+}

@@ -1,0 +1,208 @@
+// cuBLASLt is column-major, so it is asked for the transposed product: out^T = b^T a^T.
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "kilnrt/cuda/driver/device.h"
+#include "kilnrt/cuda/libraries/libraries.h"
+
+namespace kilnrt::cuda {
+namespace {
+
+#define KILNRT_CUBLAS(name, ...) check_status(KILNRT_FUNCTION(cublas, name)(__VA_ARGS__), #name)
+
+constexpr size_t most_workspace = size_t{32} << 20;
+
+void check_status(cublasStatus_t status, const char* call) {
+  if (status != CUBLAS_STATUS_SUCCESS)
+    fail(call, " failed: ", KILNRT_FUNCTION(cublas, cublasLtGetStatusString)(status));
+}
+
+// One for each device, for the life of the process.
+cublasLtHandle_t current_handle() {
+  static std::mutex mutex;
+  static std::map<CUdevice, cublasLtHandle_t> handles;
+  CUdevice device = 0;
+  KILNRT_CU(cuCtxGetDevice, &device);
+  const std::scoped_lock lock(mutex);
+  if (!handles[device]) KILNRT_CUBLAS(cublasLtCreate, &handles[device]);
+  return handles[device];
+}
+
+cudaDataType type_of(DType dtype) {
+  return dtype == DType::f16    ? CUDA_R_16F
+         : dtype == DType::bf16 ? CUDA_R_16BF
+         : dtype == DType::f32  ? CUDA_R_32F
+                                : CUDA_R_64F;
+}
+
+// The operands are b, a, the addend and the result, in cuBLAS's order.
+struct BatchAxis {
+  int64_t size;
+  std::array<int64_t, 4> strides;
+};
+
+// The leading axes, joined where every operand allows, with the longest last.
+std::vector<BatchAxis> batch_axes(const kernel::Matmul& m, int64_t addend_pitch, int64_t out_pitch,
+                                  const Setting& setting) {
+  std::vector<BatchAxis> axes;
+  int64_t rows = setting(m.a.sizes[m.a.sizes.size() - 2]);
+  for (auto i = std::ssize(m.a.sizes) - 3; i >= 0; --i) {
+    const BatchAxis axis{
+        setting(m.a.sizes[i]),
+        {setting(m.b.strides[i]), setting(m.a.strides[i]), rows * addend_pitch, rows * out_pitch}};
+    rows *= axis.size;
+    if (axis.size == 1) continue;
+    const auto continues = [&](int operand) {
+      return axis.strides[operand] == axes.back().strides[operand] * axes.back().size;
+    };
+    if (!axes.empty() && continues(0) && continues(1)) {
+      axes.back().size *= axis.size;
+    } else {
+      axes.push_back(axis);
+    }
+  }
+  if (axes.empty()) axes.push_back({1, {}});
+  std::ranges::stable_sort(axes, {}, &BatchAxis::size);
+  return axes;
+}
+
+struct Matrix {
+  Owned<cublasLtMatrixLayout_t> layout;
+  cublasOperation_t operation;
+};
+
+Matrix transpose_of(const kernel::View& view, int64_t rows, int64_t batch, int64_t batch_stride,
+                    const Setting& setting) {
+  const int64_t columns = setting(view.sizes.back());
+  const int64_t row_stride = setting(view.strides[view.strides.size() - 2]);
+  const int64_t column_stride = setting(view.strides.back());
+  const bool row_major = (column_stride == 1 || columns == 1) && (rows == 1 || row_stride >= columns);
+  const int64_t pitch = row_major ? (rows == 1 ? columns : row_stride) : column_stride;
+  cublasLtMatrixLayout_t layout = nullptr;
+  KILNRT_CUBLAS(cublasLtMatrixLayoutCreate, &layout, type_of(view.dtype), row_major ? columns : rows,
+                row_major ? rows : columns, pitch);
+  const Matrix matrix{{layout, KILNRT_FUNCTION(cublas, cublasLtMatrixLayoutDestroy)},
+                      row_major ? CUBLAS_OP_N : CUBLAS_OP_T};
+  const auto count = static_cast<int32_t>(batch);
+  KILNRT_CUBLAS(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &count,
+                sizeof count);
+  KILNRT_CUBLAS(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                &batch_stride, sizeof batch_stride);
+  return matrix;
+}
+
+template <typename T>
+void set(cublasLtMatmulDesc_t description, cublasLtMatmulDescAttributes_t attribute, const T& value) {
+  KILNRT_CUBLAS(cublasLtMatmulDescSetAttribute, description, attribute, static_cast<const void*>(&value),
+                sizeof(T));
+}
+
+template <typename T>
+void prefer(cublasLtMatmulPreference_t preference, int attribute, const T& value) {
+  KILNRT_CUBLAS(cublasLtMatmulPreferenceSetAttribute, preference,
+                static_cast<cublasLtMatmulPreferenceAttributes_t>(attribute), &value, sizeof(T));
+}
+
+struct Call {
+  cublasLtHandle_t handle;
+  DType dtype;
+  Owned<cublasLtMatmulDesc_t> description;
+  std::vector<Matrix> matrices;
+  std::vector<Place> places;
+  std::vector<BatchAxis> loops;  // the leading axes beyond the one that cuBLAS takes
+  std::optional<Place> bias;
+  bool adds;
+  Place workspace;
+  cublasLtMatmulHeuristicResult_t algorithm = {};
+
+  void operator()(Addresses addresses, Stream stream) const {
+    if (bias)
+      set(description.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, static_cast<void*>(bias->in(addresses)));
+    std::array<char*, 4> operands{};
+    for (int i = 0; i < 4; ++i) operands[i] = places[i].in(addresses);
+    run_loop(0, operands, workspace.in(addresses), stream);
+  }
+
+  void run_loop(size_t depth, std::array<char*, 4> at, void* scratch, Stream stream) const {
+    for (int64_t i = 0; depth < loops.size() && i < loops[depth].size; ++i) {
+      run_loop(depth + 1, at, scratch, stream);
+      for (int j = 0; j < 4; ++j) at[j] += loops[depth].strides[j] * size_of(dtype);
+    }
+    if (depth < loops.size()) return;
+    double scales[2] = {};
+    Scalar(1).write(arithmetic_type(dtype), &scales[0]);
+    Scalar(adds ? 1 : 0).write(arithmetic_type(dtype), &scales[1]);
+    KILNRT_CUBLAS(cublasLtMatmul, handle, description.get(), &scales[0], at[0], matrices[0].layout.get(),
+                  at[1], matrices[1].layout.get(), &scales[1], at[2], matrices[2].layout.get(), at[3],
+                  matrices[3].layout.get(), &algorithm.algo, scratch, algorithm.workspaceSize,
+                  static_cast<cudaStream_t>(stream));
+  }
+};
+
+bool choose_algorithm(Call& call, int choice) {
+  cublasLtMatmulPreference_t preference = nullptr;
+  KILNRT_CUBLAS(cublasLtMatmulPreferenceCreate, &preference);
+  const Owned<cublasLtMatmulPreference_t> owner(preference,
+                                                KILNRT_FUNCTION(cublas, cublasLtMatmulPreferenceDestroy));
+  prefer(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, most_workspace);
+  prefer(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+         uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  for (int i = 0; i < 4; ++i) {
+    int64_t alignment = std::gcd(int64_t{16}, call.places[i].bytes);
+    for (const BatchAxis& loop : call.loops)
+      alignment = std::gcd(alignment, loop.strides[i] * size_of(call.dtype));
+    prefer(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + i, static_cast<uint32_t>(alignment));
+  }
+  std::vector<cublasLtMatmulHeuristicResult_t> results(choice + 1);
+  int found = 0;
+  const auto layout = [&](int i) { return call.matrices[i].layout.get(); };
+  const cublasStatus_t status = KILNRT_FUNCTION(cublas, cublasLtMatmulAlgoGetHeuristic)(
+      call.handle, call.description.get(), layout(0), layout(1), layout(2), layout(3), preference, choice + 1,
+      results.data(), &found);
+  call.algorithm = results.back();
+  return status == CUBLAS_STATUS_SUCCESS && found > choice;
+}
+
+}  // namespace
+
+std::optional<Recipe> cublas_matmul(const kernel::Matmul& matmul, const Request& request,
+                                    const Setting& setting) {
+  const DType dtype = matmul.a.dtype;
+  const kernel::View& out = request.epilogue.out;
+  const kernel::View addend = request.epilogue.addend.value_or(out);
+  Call call{.handle = current_handle(),
+            .dtype = dtype,
+            .loops = batch_axes(matmul, setting(addend.strides[0]), setting(out.strides[0]), setting),
+            .adds = request.epilogue.addend.has_value(),
+            .workspace = Place(request, setting)};
+  if (request.with_bias && matmul.bias) call.bias.emplace(*matmul.bias, setting);
+  if (call.bias && call.bias->bytes % 16 != 0) return std::nullopt;
+  const BatchAxis batch = call.loops.back();
+  call.loops.pop_back();
+  const kernel::View* views[] = {&matmul.b, &matmul.a, &addend, &out};
+  for (int i = 0; i < 4; ++i) {
+    const Shape& sizes = i == 0 ? matmul.b.sizes : matmul.a.sizes;
+    call.matrices.push_back(
+        transpose_of(*views[i], setting(sizes[sizes.size() - 2]), batch.size, batch.strides[i], setting));
+    call.places.emplace_back(*views[i], setting);
+  }
+
+  const bool tf32 = dtype == DType::f32 && setting.options.tf32_matmul;
+  const cublasComputeType_t compute = dtype == DType::f64 ? CUBLAS_COMPUTE_64F
+                                      : tf32              ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                          : CUBLAS_COMPUTE_32F;
+  cublasLtMatmulDesc_t description = nullptr;
+  KILNRT_CUBLAS(cublasLtMatmulDescCreate, &description, compute, type_of(arithmetic_type(dtype)));
+  call.description = {description, KILNRT_FUNCTION(cublas, cublasLtMatmulDescDestroy)};
+  set(description, CUBLASLT_MATMUL_DESC_TRANSA, call.matrices[0].operation);
+  set(description, CUBLASLT_MATMUL_DESC_TRANSB, call.matrices[1].operation);
+  const uint32_t epilogue =
+      (call.bias ? CUBLASLT_EPILOGUE_BIAS : 0) | (request.epilogue.relu ? CUBLASLT_EPILOGUE_RELU : 0);
+  if (epilogue != 0) set(description, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue);
+  if (!choose_algorithm(call, request.choice)) return std::nullopt;
+  return Recipe{{LibraryCall(call)}, request.workspace_start + call.algorithm.workspaceSize};
+}
+
+}  // namespace kilnrt::cuda

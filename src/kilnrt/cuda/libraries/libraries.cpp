@@ -1,0 +1,74 @@
+#include "kilnrt/cuda/libraries/libraries.h"
+
+#include "kilnrt/cuda/codegen/generators.h"
+#include "kilnrt/kernel/emitter.h"
+
+namespace kilnrt::cuda {
+namespace {
+
+std::optional<Recipe> ask(const kernel::Step& step, const Request& request, const Setting& setting) {
+  const auto* matmul = std::get_if<kernel::Matmul>(&step.work);
+  auto recipe = matmul ? cublas_matmul(*matmul, request, setting)
+                       : cudnn_convolution(std::get<kernel::Convolution>(step.work), request, setting);
+  if (recipe && request.epilogue.relu) recipe->must_keep_nan = request.epilogue.out;
+  return recipe;
+}
+
+// The library leaves a dense product for a generated kernel to finish.
+std::optional<Recipe> then_kernel(const kernel::Step& step, int choice, const Setting& setting) {
+  const kernel::View& out = *result_of(step);
+  const kernel::BufferId product = step.epilogue ? out.buffer : setting.workspace();
+  kernel::Kernel finish = epilogue_of(step, product);
+  const Shape sizes = kernel::extents_of(finish.axes);
+  Request request{{.out = {product, out.dtype, 0, sizes, dense_strides(sizes)}}, true, choice};
+  if (!step.epilogue)
+    request.workspace_start = (setting(count_of(sizes)) * size_of(out.dtype) / 256 + 1) * 256;
+  // Eager adds a matmul's bias before rounding, and a convolution's after.
+  auto recipe =
+      std::holds_alternative<kernel::Matmul>(step.work) ? ask(step, request, setting) : std::nullopt;
+  if (!recipe) {
+    request.with_bias = false;
+    recipe = ask(step, request, setting);
+    finish = epilogue_with_bias(step, product);
+  }
+  if (recipe) recipe->actions.emplace_back(loop_launch(finish, setting));
+  return recipe;
+}
+
+// A product over nothing is all zeros.
+Recipe bias_alone(const kernel::Step& step, const Setting& setting) {
+  const kernel::Kernel finish = epilogue_with_bias(step, setting.workspace());
+  kernel::Emitter code;
+  const auto stores = code.copy(finish, {}, [&](const kernel::Node& load) {
+    return load.buffer == setting.workspace() ? code.literal(0, load.dtype) : kernel::none;
+  });
+  return {{loop_launch(code.finish(finish.axes, {}, stores), setting)}};
+}
+
+}  // namespace
+
+Candidates library_candidates(const kernel::Step& step, const Setting& setting) {
+  const auto* matmul = std::get_if<kernel::Matmul>(&step.work);
+  const kernel::View& x = matmul ? matmul->a : std::get<kernel::Convolution>(step.work).x;
+  if (setting(count_of(x.sizes)) == 0) return {{"empty product", [&] { return bias_alone(step, setting); }}};
+
+  auto simple = as_simple_epilogue(step);
+  // That a library's ReLU keeps NaN is tried for one size and operand, and must hold for no other.
+  if (simple && simple->relu && (!size_symbols_of(step).empty() || setting.is_constant(x.buffer)))
+    simple.reset();
+  const char* library = matmul ? "cuBLASLt " : "cuDNN ";
+  Candidates candidates;
+  for (int choice = 0; choice < (matmul && setting.options.thorough_tuning ? 8 : 2); ++choice) {
+    if (simple) {
+      candidates.push_back({str(library, choice), [&, request = Request{*simple, true, choice}] {
+                              return ask(step, request, setting);
+                            }});
+    }
+    candidates.push_back({str(library, choice, " and a kernel"),
+                          [&, choice] { return then_kernel(step, choice, setting); },
+                          simple && (matmul || !simple->relu)});
+  }
+  return candidates;
+}
+
+}  // namespace kilnrt::cuda

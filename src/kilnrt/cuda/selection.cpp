@@ -1,0 +1,77 @@
+#include "kilnrt/cuda/selection.h"
+
+#include "kilnrt/cuda/codegen/generators.h"
+#include "kilnrt/cuda/libraries/libraries.h"
+
+namespace kilnrt::cuda {
+namespace {
+
+bool keeps_whole(const Layer& layer) {
+  if (std::holds_alternative<op::Attention>(layer.op)) return suits_attention_kernel(layer);
+  if (std::holds_alternative<op::Matmul>(layer.op)) return is_float(layer.type.dtype);
+  return is_small_depthwise(layer) || suits_cudnn(layer);
+}
+
+Candidates product_rivals(const kernel::Step& step, const Setting& setting) {
+  Candidates candidates = product_candidates(step, setting);
+  // A library takes up to a second to load, and can win only where arithmetic outweighs the launch.
+  const auto* matmul = std::get_if<kernel::Matmul>(&step.work);
+  const bool is_large = matmul && setting(count_of(matmul->out.sizes) * matmul->a.sizes.back()) >= int64_t{1}
+                                                                                                       << 30;
+  if (candidates.empty() || is_large || setting.options.thorough_tuning) {
+    const bool alone = candidates.empty();
+    for (Candidate& candidate : library_candidates(step, setting)) {
+      if (alone || !candidate.is_last_resort) candidates.push_back(std::move(candidate));
+    }
+  }
+  return candidates;
+}
+
+Candidates attention_rivals(const kernel::Attention& attention, const Setting& setting) {
+  Candidates candidates = attention_candidates(attention, setting);
+  // cuDNN compiles for each shape, which takes a second.
+  const int64_t length = std::min(setting(attention.q.sizes[2]), setting(attention.k.sizes[2]));
+  const bool is_worth_it =
+      setting.options.thorough_tuning ? length > 0 : length >= 1024 && is_static(attention.q.sizes);
+  if (is_worth_it && !attention.mask && !attention.attributes.causal) {
+    candidates.push_back({"cuDNN attention", [&] { return cudnn_attention(attention, setting); }});
+  }
+  return candidates;
+}
+
+}  // namespace
+
+kernel::Target gpu_target() {
+  return {.keeps_whole = keeps_whole,
+          .weights_along_k = true,
+          .pixel_bytes = 16,
+          .least_parallel_rows = 128,
+          .wants_taps_outermost = is_small_depthwise};
+}
+
+Candidates candidates_for(const kernel::Step& step, const Setting& setting) {
+  if (const auto* loops = std::get_if<kernel::Kernel>(&step.work)) {
+    return setting(count_of(kernel::extents_of(loops->axes))) == 0 ? Candidates{}
+                                                                   : loop_candidates(*loops, setting);
+  }
+  if (setting(count_of(result_of(step)->sizes)) == 0) return {};
+  if (const auto* scan = std::get_if<kernel::Scan>(&step.work)) return scan_candidates(*scan, setting);
+  if (const auto* sort = std::get_if<kernel::Sort>(&step.work)) return sort_candidates(*sort, setting);
+  if (const auto* attention = std::get_if<kernel::Attention>(&step.work))
+    return attention_rivals(*attention, setting);
+  const auto* convolution = std::get_if<kernel::Convolution>(&step.work);
+  return convolution && convolution->taps_outermost ? depthwise_candidates(step, setting)
+                                                    : product_rivals(step, setting);
+}
+
+Recipe first_recipe(const kernel::Step& step, const Setting& setting) {
+  const Candidates candidates = candidates_for(step, setting);
+  for (const Candidate& candidate : candidates) {
+    if (auto recipe = candidate.make(); recipe && !recipe->must_keep_nan) return std::move(*recipe);
+  }
+  require<UnsupportedError>(candidates.empty(), "cannot run ", step.name,
+                            " on this GPU: no library takes it");
+  return {};
+}
+
+}  // namespace kilnrt::cuda

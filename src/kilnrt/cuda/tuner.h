@@ -1,0 +1,28 @@
+// Picks a recipe for each step of a segment by timing its candidates, and remembers the picks.
+// KILNRT_LOG_TUNING=1 prints every timing.
+#pragma once
+
+#include "kilnrt/cuda/driver/graph.h"
+
+namespace kilnrt::cuda {
+
+// All that one back end's routines share.
+struct Workshop {
+  Workshop(Device& device, const BackendOptions& options)
+      : device(device), options(options), kernels(device, cache) {}
+
+  Device& device;
+  BackendOptions options;
+  Cache cache;
+  Kernels kernels;
+  std::mutex binding;  // timings mean little side by side, and trial kernels come and go
+};
+
+// The recipes' kernels are loaded. Timing overwrites temporaries, and no other of the caller's buffers.
+std::vector<Recipe> choose_recipes(const std::vector<kernel::Step>& steps, const Setting& setting,
+                                   Addresses addresses, Stream stream, Workshop& workshop);
+
+// The median microseconds of the actions, run many times back to back as they would be in a model.
+double time_actions(std::vector<BoundAction>& actions, Addresses addresses, Stream stream, Device& device);
+
+}  // namespace kilnrt::cuda
