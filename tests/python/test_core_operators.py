@@ -10,7 +10,7 @@ from torch import nn, randn, tensor
 from torch.export import Dim
 
 import kilnrt
-from harness import Call, Case, assert_close, assert_matches_eager, cases, copies_on
+from harness import Case, assert_matches_eager, cases, copies_on
 
 AUTO = Dim.AUTO
 OPERANDS = [torch.bool, torch.uint8, torch.int8, torch.int64, torch.float16, torch.bfloat16, torch.float64]
@@ -154,20 +154,6 @@ EDGES = tensor([0.0, -0.0, 1.0, -7.5, 0.1, 6.0, 1e30, math.inf, -math.inf, math.
 )
 def test_matches_eager(case, device):
     case.check(device)
-
-
-def test_grouped_product(device):
-    def by_hand(x, weights, ends):
-        return torch.cat(
-            [rows @ w for rows, w in zip(x.tensor_split(ends[:-1].tolist()), weights, strict=True)]
-        )
-
-    x, weights = randn(9, 8).bfloat16(), randn(4, 8, 16).bfloat16()
-    example = copies_on(device, (x, weights, tensor([1, 2, 3, 9], dtype=torch.int32)))
-    compiled = kilnrt.compile(Call(torch._grouped_mm), example, device=device, require_full_compilation=True)
-    for ends in [1, 2, 3, 9], [0, 0, 9, 9], [4, 4, 8, 9], [9, 9, 9, 9]:
-        arguments = x, weights, tensor(ends, dtype=torch.int32)
-        assert_close(compiled(*copies_on(device, arguments)), by_hand(*arguments))
 
 
 def test_dropout_in_training_mode(device):

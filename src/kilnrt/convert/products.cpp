@@ -1,7 +1,7 @@
 // Matrix products, convolution and attention.
 #include <cmath>
 
-#include "kilnrt/convert/composite.h"
+#include "kilnrt/convert/common.h"
 
 namespace kilnrt {
 namespace {
@@ -34,28 +34,6 @@ Datum add_product(const Call& c) {
   if (unit_beta) return cast(result + widen(addend), dtype);
   if (!is_number(c["beta"], 0)) result = result + widen(addend) * wide_operand(c, "beta", dtype);
   return cast(result, dtype);
-}
-
-// A mixture of experts: each run of rows is multiplied by a matrix of its own. The runs are padded to
-// whole blocks, of which there are at most two an expert, so that no size depends on the routing.
-Datum grouped_product(const Call& c) {
-  const Value x = factor(c, 0), weights = factor(c, 1), ends = c.operand("offs", DType::i64);
-  refuse_unless(x.rank() == 2 && weights.rank() == 3, "only a matrix times a stack of matrices is supported");
-  const Expr rows = x.size(0), height = max(ceildiv(rows, weights.size(0)), 1);
-  const Expr blocks = min(2 * weights.size(0), rows);
-  const Value block = size_like(ends, height), starts = shifted(ends, 0, 1, 0);
-  const Value spans = (ends - starts + block - 1) / block, first_blocks = scan(Fn::add, spans, 0) - spans;
-  const Value moved = first_blocks * block - starts;  // how far padding moves each expert's rows
-
-  const Value experts = segment_numbers(first_blocks, blocks);
-  const Value padded = reshape(iota(c.network(), blocks * height), {blocks, height});
-  const Value sources = minimum(padded - unsqueeze(take(moved, 0, experts), 1), size_like(ends, rows - 1));
-  const Value products = matmul(take(x, 0, sources), take(weights, 0, experts));
-
-  const Value row = iota(c.network(), rows), used = lt(row, pick(ends, 0, ends.size(0) - 1));
-  const Value places = select(used, row + take(moved, 0, segment_numbers(starts, rows)), 0);
-  const Value result = take(reshape(products, {blocks * height, weights.size(2)}), 0, places);
-  return select(unsqueeze(used, 1), result, 0);
 }
 
 Value convolution(const Call& c, int rank, bool transposed) {
@@ -161,7 +139,6 @@ Rows products_converters() {
       {"matmul linalg_matmul mm bmm mv dot vdot",
        [](const Call& c) { return matrix_product(factor(c, 0), factor(c, 1)); }},
       {"addmm baddbmm", add_product},
-      {"_grouped_mm transformers::grouped_mm_fallback", grouped_product},
       {"conv1d conv2d conv3d cudnn_convolution", convolution_op(false)},
       {"conv_transpose1d conv_transpose2d conv_transpose3d", convolution_op(true)},
       {"convolution _convolution", convolution_op({})},
