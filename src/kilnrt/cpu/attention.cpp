@@ -39,7 +39,7 @@ class AttentionOperation : public Operation {
     constexpr int64_t cached_scores = 1 << 16;
     const int64_t queries = q_.sizes[2], heads = q_.sizes[0] * q_.sizes[1];
     const int64_t most_strips =
-        std::clamp<int64_t>(cached_scores / pitch_ / simd_.strip, 2, attributes_.causal ? 4 : 8);
+        std::clamp<int64_t>(cached_scores / pitch_ / simd_.strip, 2, attributes_.causal || mask_ ? 4 : 8);
     blocks_ = divide_up(queries, most_strips * simd_.strip);
     const int64_t rows = divide_up(queries, blocks_);
     const auto scores = static_cast<double>(heads * (queries + 8) * length_);
@@ -54,6 +54,7 @@ class AttentionOperation : public Operation {
     const int64_t heads = q_.sizes[1], group = heads / k_.sizes[1], count = q_.sizes[0] * heads * blocks_;
     in_parallel(threads_, [&](Worker worker) {
       char* scratch = context.scratch_of(worker.number);
+      bool may_skip = false;
       for (int64_t first = worker.first(count), i = first; i < worker.last(count); ++i) {
         const int64_t batch = i / blocks_ / heads, head = i / blocks_ % heads;
         if (i == first || i % (blocks_ * group) == 0) {
@@ -61,10 +62,12 @@ class AttentionOperation : public Operation {
                       scratch + keys_at_);
           pack_panels(values_, reinterpret_cast<char*>(v_.at(context, batch, head / group, 0)),
                       scratch + values_at_);
+          may_skip =
+              mask_ && is_finite(scratch + keys_at_, keys_) && is_finite(scratch + values_at_, values_);
         }
         // Early and late blocks alternate, because the late ones of causal attention take longer.
         const int64_t turn = i % blocks_;
-        attend(context, scratch, batch, head, turn % 2 == 0 ? turn / 2 : blocks_ - 1 - turn / 2);
+        attend(context, scratch, batch, head, turn % 2 == 0 ? turn / 2 : blocks_ - 1 - turn / 2, may_skip);
       }
     });
   }
@@ -81,9 +84,39 @@ class AttentionOperation : public Operation {
     }
   }
 
-  void attend(const Context& context, char* scratch, int64_t batch, int64_t head, int64_t block) const {
+  // A key or value that is not finite spoils the result even where the mask hides it.
+  bool is_finite(char* packed, const Matrix& matrix) const {
+    float total = 0;
+    const int64_t count = packed_size(matrix) / matrix.size;
+    if (count > 0) sum_({{reinterpret_cast<char*>(&total)}, {{packed}}, 1, count});
+    return std::isfinite(total);
+  }
+
+  // How many keys there are up to the last that the mask shows to any of these queries.
+  int64_t visible_keys(const float* mask, int64_t rows, int64_t most) const {
+    int64_t reach = 0;
+    for (int64_t row = mask_->strides[2] == 0 ? 0 : rows - 1; row >= 0; --row) {
+      const float* hidden = mask + row * mask_->strides[2];
+      // Nearly always the whole tail is hidden, and one vector pass shows it.
+      float peak = -INFINITY;
+      if (reach > 0 && reach < most)
+        max_({{reinterpret_cast<char*>(&peak)},
+              {{reinterpret_cast<char*>(const_cast<float*>(hidden + reach))}},
+              1,
+              most - reach});
+      if (reach > 0 && peak == -INFINITY) continue;
+      int64_t end = most;
+      while (end > reach && hidden[end - 1] == -INFINITY) --end;
+      reach = end;
+    }
+    return std::min(round_up(reach, simd_.lanes), most);
+  }
+
+  void attend(const Context& context, char* scratch, int64_t batch, int64_t head, int64_t block,
+              bool may_skip) const {
     const int64_t first = q_.sizes[2] * block / blocks_, rows = q_.sizes[2] * (block + 1) / blocks_ - first;
-    const int64_t reach = attributes_.causal ? std::min(length_, first + rows) : length_;
+    int64_t reach = attributes_.causal ? std::min(length_, first + rows) : length_;
+    if (may_skip) reach = visible_keys(mask_->at(context, batch, head, first), rows, reach);
     auto* scores = reinterpret_cast<float*>(scratch + scores_at_);
     auto* factors = reinterpret_cast<float*>(scratch + factors_at_);
     multiply({.a = q_.at(context, batch, head, first),
@@ -110,6 +143,7 @@ class AttentionOperation : public Operation {
 
   const Primitives& simd_ = primitives();
   const Primitive times_ = simd_.map(Fn::mul, DType::f32);
+  const Primitive sum_ = simd_.fold_rows(Fn::add, DType::f32), max_ = simd_.fold_rows(Fn::max, DType::f32);
   op::Attention attributes_;
   Heads q_, k_, v_, out_;
   std::optional<Heads> mask_;

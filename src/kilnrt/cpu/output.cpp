@@ -50,10 +50,7 @@ Output::Output(const Result& result) {
   if (kernel.nodes[0].buffer == product_block) {
     const NodeId last = absorb(kernel, 0);
     if (target_ && last == store.value) return;
-    // Sums that are written to the result, and finished there, miss the cache while the product computes.
     kernel.nodes[last] = kernel.nodes[0];
-    if (target_)
-      std::tie(kernel.nodes[last].buffer, kernel.nodes[last].index) = std::tie(store.buffer, store.index);
   }
   const int64_t width = std::min(panel_, kernel.axes[1].extent().value());
   const Tiling tiling = {.x = 1, .y = 0, .width = width, .height = 1024 / width};
@@ -88,7 +85,11 @@ NodeId Output::absorb(const Kernel& kernel, NodeId id) {
 
 Sink Output::sink(const Context& context, char* block, int64_t row, int64_t column) const {
   Sink sink = {reinterpret_cast<float*>(block), panel_};
-  if (target_) sink = {target_->at(context, row, column), target_->pitch};
+  if (!program_) sink = {target_->at(context, row, column), target_->pitch};
+  if (target_) {
+    sink.destination = target_->at(context, row, column);
+    sink.destination_pitch = target_->pitch;
+  }
   if (bias_) sink.bias = bias_->at(context, row, column);
   if (addend_) {
     sink.addend = addend_->at(context, row, column);

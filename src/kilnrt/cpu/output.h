@@ -21,9 +21,9 @@ class Output {
 
   // Scratch memory for `finish`, and for a block of so many rows of one panel.
   int64_t scratch_size() const { return program_ ? program_->scratch_size : 0; }
-  int64_t block_size(int64_t rows) const { return target_ ? 0 : rows * panel_ * int64_t{sizeof(float)}; }
+  int64_t block_size(int64_t rows) const { return program_ ? rows * panel_ * int64_t{sizeof(float)} : 0; }
 
-  // For the block that starts at this row and column. It lies in the result itself, or else in `block`.
+  // For the block that starts at this row and column. It lies in `block` if there is work left for `finish`.
   Sink sink(const Context& context, char* block, int64_t row, int64_t column) const;
   void finish(const Context& context, char* scratch, const Sink& sink, const Box& box) const;
 

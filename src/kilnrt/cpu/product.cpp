@@ -64,6 +64,7 @@ class ProductOperation : public Operation {
     panels_ = divide_up(matrix.columns, simd_.panel);
     // Threads share the smaller operand and divide the larger.
     panel_major_ = matrix.columns * std::ssize(product_.taps) > rows;
+    streams_a_ = !panel_major_ && packed_size(matrix) <= 1 << 19;
     const int64_t strips = divide_up(rows, simd_.strip), most = panel_major_ || !b_.is_packed() ? 48 : 16;
     const auto is_even = [&](int64_t blocks) {
       const int64_t tasks = batches * blocks * panels_;
@@ -81,6 +82,20 @@ class ProductOperation : public Operation {
 
   static Panels::Part part_of(const Task& task, const Slice& slice) {
     return {task.batch, task.column, slice.b_row, slice.tap_count * slice.depth};
+  }
+
+  // The share of the next block's rows that is fetched during this slice of this task.
+  std::span<const char> next_rows(const float* a, const Task& task, int64_t slice) const {
+    if (task.block + 1 == blocks_) return {};
+    const auto start_of = [&](int64_t block) {
+      const int64_t row = std::min(product_.rows * block / blocks_, product_.rows - 1);
+      return product_.taps.back() +
+             (product_.row_offsets.empty() ? row * product_.a_pitch : product_.row_offsets[row]);
+    };
+    const int64_t start = start_of(task.block + 1), slices = std::ssize(slices_);
+    const int64_t share = std::max<int64_t>(start_of(task.block + 2) - start, 0) / (panels_ * slices);
+    const float* from = a + start + (task.column / simd_.panel * slices + slice) * share;
+    return {reinterpret_cast<const char*>(from), share * sizeof(float)};
   }
 
   void run_task(const Context& context, char* scratch, const Task& task, const Task& next) const {
@@ -105,7 +120,8 @@ class ProductOperation : public Operation {
       block.sink = is_last ? sink : Sink{sink.c, sink.pitch};
       block.sink.accumulates = i > 0;
       const auto upcoming =
-          b_.packed_part(is_last ? part_of(next, slices_[0]) : part_of(task, slices_[i + 1]));
+          streams_a_ ? next_rows(a, task, i)
+                     : b_.packed_part(is_last ? part_of(next, slices_[0]) : part_of(task, slices_[i + 1]));
       block.upcoming = upcoming.data();
       block.upcoming_size = std::ssize(upcoming);
       simd_.multiply(block);
@@ -122,6 +138,7 @@ class ProductOperation : public Operation {
   int threads_ = 1;
   int64_t blocks_ = 0, panels_ = 0;
   bool panel_major_ = false;
+  bool streams_a_ = false;  // the weights stay in the cache, so it is the rows that are fetched ahead
   int64_t block_at_ = 0, b_at_ = 0;  // in scratch memory
 };
 

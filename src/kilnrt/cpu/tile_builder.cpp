@@ -68,7 +68,7 @@ const Held* TileBuilder::recall(int level, kernel::NodeId id) const {
 
 Held TileBuilder::new_register(DType dtype, Span span, int level) {
   // Narrow rows touch, so that a tile can be walked as one row. Wide ones start on a cache line.
-  const int64_t width = tiling.width < 64 ? tiling.width : round_up(tiling.width, 16);
+  const int64_t width = tiling.width < 32 ? tiling.width : round_up(tiling.width, 16);
   const int size = size_of(dtype);
   program_.registers.push_back({span, size, span == along_both ? width * size : span == along_y ? size : 0});
   return {register_count() - 1, dtype, span, level};
@@ -107,11 +107,9 @@ Held TileBuilder::convert(const Held& value, DType to) {
   return value.dtype == to ? value : apply(primitives().convert(value.dtype, to), to, {value});
 }
 
-Held TileBuilder::spread(const Held& value, Span span) {
-  if (value.span == span) return value;
+Held TileBuilder::spread(const Held& value, Span span, int level) {
   const Primitive copy = primitives().copy(size_of(value.dtype));
-  return define({.kind = Kind::map, .span = span, .args = {value.id}, .primitive = copy}, value.dtype,
-                value.level);
+  return define({.kind = Kind::map, .span = span, .args = {value.id}, .primitive = copy}, value.dtype, level);
 }
 
 Held TileBuilder::collapse(Fn fn, Held value, Span span, int level) {
@@ -256,11 +254,12 @@ Placed TileBuilder::locate(const Expr& e, Span span) {
 }
 
 bool TileBuilder::bound(Placed& placed, const Expr& condition, Span span) {
-  const Span columns = span == along_y ? along_y : along_x;
+  const Span along = span_of(axes.of_index(condition));
   const Parts parts = split(condition);
-  if ((span_of(axes.of_index(condition)) & ~columns) != 0 || parts.rest[columns] != 0) return false;
+  if (along == along_both || parts.rest[along] != 0) return false;
   const Held start = start_of(parts.start);
-  placed.access.bounds.push_back({parts.strides[columns], start.id});
+  const bool of_rows = span == along_both && along == along_y;
+  (of_rows ? placed.access.row_bounds : placed.access.bounds).push_back({parts.strides[along], start.id});
   placed.level = std::max(placed.level, start.level);
   return true;
 }
@@ -275,6 +274,16 @@ void TileBuilder::restrict(Placed& placed, const std::vector<Held>& conditions, 
   }
   if (of_rows) placed.access.row_mask = of_rows->id;
   if (of_elements) placed.access.mask = of_elements->id;
+}
+
+int64_t TileBuilder::lookahead(const Access& access, const Expr& e, Span span) const {
+  // Less data than this is likely to be in the cache already.
+  constexpr int64_t least_bytes = 1 << 19;
+  if (depth() == 0 || span == 0 || !access.is_regular() || access.stride != 1) return 0;
+  const Range range = e.range();
+  if (range.max / 2 - range.min / 2 < least_bytes / 2 / access.size) return 0;
+  const std::optional<Expr> stride = stride_of(e, axes.axis(scopes_.back().axis));
+  return stride && stride->is_constant() ? stride->value() * scopes_.back().loop.step * access.size : 0;
 }
 
 bool TileBuilder::aim(const Held& value, const Access& access) {

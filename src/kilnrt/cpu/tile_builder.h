@@ -68,7 +68,8 @@ class TileBuilder {
   Held apply(Primitive primitive, DType dtype, const std::vector<Held>& args);
   Held map(Fn fn, const Held& a, const Held& b);
   Held convert(const Held& value, DType to);
-  Held spread(const Held& value, Span span);
+  // A copy that is made at `level`, and repeats the value over `span`.
+  Held spread(const Held& value, Span span, int level);
   Held collapse(Fn fn, Held value, Span span, int level);
 
   // --- Indices and memory
@@ -76,9 +77,10 @@ class TileBuilder {
   Held index(const Expr& e);
   Held test(const Expr& e);
   Placed locate(const Expr& e, Span span);
-  // Adds `condition >= 0` to the mask, if it selects an interval of columns.
+  // Adds `condition >= 0` to the mask, if it selects an interval of columns or of rows.
   bool bound(Placed& placed, const Expr& condition, Span span);
   void restrict(Placed& placed, const std::vector<Held>& conditions, Span span);
+  int64_t lookahead(const Access& access, const Expr& e, Span span) const;
   // Has the last instruction write to memory, if it is a map that computes `value`.
   bool aim(const Held& value, const Access& access);
 

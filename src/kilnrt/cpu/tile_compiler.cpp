@@ -136,16 +136,28 @@ class Compiler : TileBuilder {
     return convert(convert(value, held_type(to)), to);
   }
 
+  // The load, if `node` selects a literal where that load is masked off.
+  const Node* padded_load(const Node& node) const {
+    if (node.kind != Node::Kind::map || node.fn != Fn::select) return nullptr;
+    const Node& load = kernel_.nodes[node.args[1]];
+    const bool pads = load.kind == Node::Kind::load && load.mask == node.args[0] &&
+                      kernel_.nodes[node.args[2]].kind == Node::Kind::literal;
+    return pads ? &load : nullptr;
+  }
+
+  // The load, if the fold can take elements straight from memory and skip those that are masked off.
+  const Node* window_load(const Node& fold) const {
+    const Node& body = kernel_.nodes[fold.args[0]];
+    const Node* load = body.kind == Node::Kind::load && body.mask == none ? &body : padded_load(body);
+    if (!load || load->dtype != DType::f32 || !primitives().merge(fold.fn) || reads_nothing(load->index))
+      return nullptr;
+    return load == &body || kernel_.nodes[body.args[2]].value == identity_of(fold.fn, DType::f32) ? load
+                                                                                                  : nullptr;
+  }
+
   Held emit_map(const Node& node) {
     const Node& last = kernel_.nodes[node.args.back()];
-    if (node.fn == Fn::select) {
-      // Padding: the load can put the fill in place itself.
-      const Node& chosen = kernel_.nodes[node.args[1]];
-      if (chosen.kind == Node::Kind::load && chosen.mask == node.args[0] &&
-          last.kind == Node::Kind::literal) {
-        return widen(emit_load(chosen, last.value));
-      }
-    }
+    if (const Node* load = padded_load(node)) return widen(emit_load(*load, last.value));
     std::vector<Held> args;
     args.reserve(node.args.size());
     for (const NodeId arg : node.args) args.push_back(value_of(arg));
@@ -175,28 +187,42 @@ class Compiler : TileBuilder {
     const int outer = depth();
     const bool divided = open_inner(folded, node.kind == Node::Kind::reduce);
     const Span span = span_of(folded);
-    Held part = value_of(node.args[0]);
-    // The last tile may be short, so it is folded inside the loops, whatever the operand depends on.
-    if (span != 0) part = collapse(fn, spread(part, part.span | span), span, depth());
-    if (depth() == outer) return part;
-
     int64_t trips = 1;
     for (const int axis : folded) trips *= divide_up(axes.extent(axis), tiling.step_of(axis));
-    if (fn == Fn::add && type == DType::f32 && trips > longest_single_sum) part = convert(part, DType::f64);
-    const Held start =
-        literal(identity_of(node.fn, part.dtype == type ? node.dtype : part.dtype), part.dtype);
-    const Primitive copy = primitives().copy(size_of(part.dtype)), merge = primitives().map(fn, part.dtype);
-    Held total = define({.kind = Kind::map, .span = part.span, .args = {start.id}, .primitive = copy},
-                        part.dtype, outer);
-    append({.kind = Kind::map,
-            .span = part.span,
-            .out = total.id,
-            .args = {total.id, part.id},
-            .primitive = merge},
-           depth());
+    const bool is_long_sum = fn == Fn::add && type == DType::f32 && trips > longest_single_sum;
+    const auto start_total = [&](Span total_span, DType dtype) {
+      return spread(literal(identity_of(node.fn, dtype == type ? node.dtype : dtype), dtype), total_span,
+                    outer);
+    };
+    Held total;
+    if (const Node* load = window_load(node); load && span == 0 && trips > 1 && !is_long_sum) {
+      const Span points = span_of(axes.of_node(node.args[0]));
+      total = start_total(points, type);
+      Access access = place(load->buffer, type, load->index, load->mask, points).access;
+      access.combine = fn;
+      access.lookahead = 0;
+      append({.kind = Kind::merge, .span = points, .out = total.id, .access = access}, depth());
+    } else {
+      Held part = value_of(node.args[0]);
+      // The last tile may be short, so it is folded inside the loops, whatever the operand depends on.
+      if ((span & ~part.span) != 0) part = spread(part, part.span | span, part.level);
+      part = collapse(fn, part, span, depth());
+      if (trips == 1) return part;
+      if (is_long_sum) part = convert(part, DType::f64);
+      total = start_total(part.span, part.dtype);
+      append({.kind = Kind::map,
+              .span = part.span,
+              .out = total.id,
+              .args = {total.id, part.id},
+              .primitive = primitives().map(fn, part.dtype)},
+             depth());
+    }
     close(outer);
     if (divided) {
-      total = define({.kind = Kind::share, .span = total.span, .args = {total.id}, .primitive = merge},
+      total = define({.kind = Kind::share,
+                      .span = total.span,
+                      .args = {total.id},
+                      .primitive = primitives().map(fn, total.dtype)},
                      total.dtype, outer);
     }
     return convert(total, type);
@@ -233,6 +259,7 @@ class Compiler : TileBuilder {
     }
     for (const NodeId id : others) conditions.push_back(value_of(id));
     restrict(placed, conditions, span);
+    if (schedule_ != Schedule::boxes) placed.access.lookahead = lookahead(placed.access, index, span);
     return placed;
   }
 

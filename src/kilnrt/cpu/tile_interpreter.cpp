@@ -85,6 +85,7 @@ class Interpreter {
 
   void run(const Instructions& instructions) {
     for (const Instruction& instruction : instructions) {
+      if (instruction.access.lookahead != 0) prefetch(instruction);
       switch (instruction.kind) {
         case Kind::map:
         case Kind::fold:
@@ -101,6 +102,9 @@ class Interpreter {
           break;
         case Kind::load:
           load(instruction);
+          break;
+        case Kind::merge:
+          merge(instruction);
           break;
         case Kind::aim:
           aim(instruction);
@@ -160,6 +164,16 @@ class Interpreter {
     out = {scratch_ + held.offset, held.pitch};
     load_tile(instruction.access, origin_of(instruction.access), tiles_, out, rows_of(instruction.span),
               columns_of(instruction.span));
+  }
+
+  void merge(const Instruction& instruction) {
+    merge_tile(instruction.access, origin_of(instruction.access), tiles_, tiles_[instruction.out],
+               rows_of(instruction.span), columns_of(instruction.span));
+  }
+
+  void prefetch(const Instruction& instruction) {
+    prefetch_next_tile(instruction.access, origin_of(instruction.access), tiles_, rows_of(instruction.span),
+                       columns_of(instruction.span));
   }
 
   void aim(const Instruction& instruction) {

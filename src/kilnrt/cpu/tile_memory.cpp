@@ -13,6 +13,24 @@ const T* row_of(const Tile& tile, int64_t row) {
   return reinterpret_cast<const T*>(tile.data + row * tile.pitch);
 }
 
+// The positions below `count` that lie within all the bounds.
+struct Interval {
+  Interval(const std::vector<Term>& bounds, const Tile* tiles, int64_t count) : end(count), size(count) {
+    for (const auto& [factor, value] : bounds) {
+      const int64_t start = index_in(tiles[value]);
+      if (start < 0) {
+        begin = std::max(begin, factor > 0 ? divide_up(-start, factor) : count);
+      } else if (start + factor * (end - 1) < 0 && factor < 0) {
+        end = start / -factor + 1;
+      }
+    }
+  }
+
+  bool is_whole() const { return begin == 0 && end == size; }
+
+  int64_t begin = 0, end, size;
+};
+
 // An access, for one tile.
 class Region {
  public:
@@ -20,20 +38,14 @@ class Region {
       : access_(access),
         tiles_(tiles),
         origin_(origin + index_in(tiles[access.base]) * access.size),
-        rows_(rows),
-        columns_(columns),
-        end_(columns) {
-    for (const auto& [factor, value] : access.bounds) {
-      const int64_t start = index_in(tiles[value]);
-      if (start < 0) begin_ = std::max(begin_, factor > 0 ? divide_up(-start, factor) : columns);
-      if (start >= 0 && factor < 0) end_ = std::min(end_, start / -factor + 1);
-    }
-  }
+        rows_(access.row_bounds, tiles, rows),
+        columns_(access.bounds, tiles, columns) {}
 
   // Whether it is strided, and nothing is masked off.
   bool is_plain() const {
-    if (!access_.is_regular() || access_.mask != none || begin_ > 0 || end_ < columns_) return false;
-    for (int64_t row = 0; access_.row_mask != none && row < rows_; ++row) {
+    if (!access_.is_regular() || access_.mask != none || !rows_.is_whole() || !columns_.is_whole())
+      return false;
+    for (int64_t row = 0; access_.row_mask != none && row < rows_.end; ++row) {
       if (!has_row(row)) return false;
     }
     return true;
@@ -51,11 +63,12 @@ class Region {
   // Calls visit(row, column, rows, columns) for the strided blocks that the mask leaves.
   template <typename Visit>
   void for_blocks(const Visit& visit) const {
-    for (int64_t row = 0; row < rows_ && begin_ < end_; ++row) {
+    for (int64_t row = rows_.begin; row < rows_.end && columns_.begin < columns_.end; ++row) {
       if (!has_row(row)) continue;
       const int64_t first = row;
-      while (access_.row_offsets == none && row + 1 < rows_ && has_row(row + 1)) ++row;
-      visit(first, begin_, row + 1 - first, end_ - begin_);
+      if (access_.row_offsets == none && access_.row_mask == none) row = rows_.end - 1;
+      while (access_.row_offsets == none && row + 1 < rows_.end && has_row(row + 1)) ++row;
+      visit(first, columns_.begin, row + 1 - first, columns_.end - columns_.begin);
     }
   }
 
@@ -63,13 +76,13 @@ class Region {
   template <typename T, typename Visit>
   void for_elements(const Tile& tile, const Visit& visit) const {
     const int64_t stride = access_.stride, step = tile.repeated ? 0 : 1;
-    for (int64_t row = 0; row < rows_; ++row) {
+    for (int64_t row = rows_.begin; row < rows_.end; ++row) {
       if (!has_row(row)) continue;
       T* memory = reinterpret_cast<T*>(grid(row, 0).data);
       T* values = reinterpret_cast<T*>(tile.data + row * tile.pitch);
       const auto* offsets = access_.offsets == none ? nullptr : row_of<int64_t>(tiles_[access_.offsets], row);
       const auto* mask = access_.mask == none ? nullptr : row_of<int32_t>(tiles_[access_.mask], row);
-      for (int64_t i = begin_, end = end_; i < end; ++i) {
+      for (int64_t i = columns_.begin, end = columns_.end; i < end; ++i) {
         if (!mask || mask[i]) visit(memory[i * stride + (offsets ? offsets[i] : 0)], values[i * step]);
       }
     }
@@ -97,8 +110,7 @@ class Region {
   const Access& access_;
   const Tile* tiles_;
   char* origin_;
-  int64_t rows_, columns_;
-  int64_t begin_ = 0, end_;
+  Interval rows_, columns_;
 };
 
 Grid grid_of(const Tile& tile, int size, int64_t row, int64_t column) {
@@ -167,6 +179,33 @@ void load_tile(const Access& access, char* origin, const Tile* tiles, Tile& out,
   region.for_blocks([&](int64_t row, int64_t column, int64_t height, int64_t width) {
     move(access.size, grid_of(out, access.size, row, column), region.grid(row, column), height, width);
   });
+}
+
+void merge_tile(const Access& access, char* origin, const Tile* tiles, const Tile& out, int64_t rows,
+                int64_t columns) {
+  const Region region(access, origin, tiles, rows, columns);
+  if (!region.is_scattered() && (access.stride == 1 || access.stride == 2)) {
+    const Merge merge_block = primitives().merge(*access.combine);
+    region.for_blocks([&](int64_t row, int64_t column, int64_t height, int64_t width) {
+      merge_block(grid_of(out, access.size, row, column), region.grid(row, column), height, width);
+    });
+  } else if (access.combine == Fn::add) {
+    region.for_elements<float>(out, [](float element, float& total) { total += element; });
+  } else {
+    region.for_elements<float>(out,
+                               [](float element, float& total) { total = combine(Fn::max, total, element); });
+  }
+}
+
+// An instruction reads a whole tile at once and then leaves memory idle, which the processor's own
+// prefetcher does not bridge.
+void prefetch_next_tile(const Access& access, const char* origin, const Tile* tiles, int64_t rows,
+                        int64_t columns) {
+  const char* next = origin + index_in(tiles[access.base]) * access.size + access.lookahead;
+  const int64_t size = columns * access.size;
+  for (int64_t row = 0; row < rows; ++row, next += access.row_stride * access.size) {
+    for (int64_t at = 0; at < size; at += cache_line) __builtin_prefetch(next + at, 0, 2);
+  }
 }
 
 void store_tile(const Access& access, char* origin, const Tile* tiles, const Tile& value, int64_t rows,

@@ -23,7 +23,7 @@ struct Register {
   std::optional<int64_t> literal = {};
 };
 
-// The sum of `factor` times a single i64, in an index; the condition `factor * column + value >= 0`,
+// The sum of `factor` times a single i64, in an index; the condition `factor * position + value >= 0`,
 // in a mask.
 struct Term {
   int64_t factor;
@@ -38,14 +38,17 @@ struct Access {
   RegisterId base = kernel::none;
   int64_t row_stride = 0, stride = 0;
   RegisterId row_offsets = kernel::none, offsets = kernel::none;
-  // The mask, in parts: an interval of columns, whole rows, and what is left.
-  std::vector<Term> bounds;
+  // The mask, in parts: an interval of columns and one of rows, other whole rows, and what is left.
+  std::vector<Term> bounds, row_bounds;
   RegisterId row_mask = kernel::none, mask = kernel::none;
   RegisterId fill = kernel::none;  // what a load gives where the mask is false
   std::optional<Fn> combine;
+  int64_t lookahead = 0;  // bytes from this tile to the next, if that is worth fetching early
 
   bool is_regular() const { return row_offsets == kernel::none && offsets == kernel::none; }
-  bool is_masked() const { return !bounds.empty() || row_mask != kernel::none || mask != kernel::none; }
+  bool is_masked() const {
+    return !bounds.empty() || !row_bounds.empty() || row_mask != kernel::none || mask != kernel::none;
+  }
 };
 
 struct Instruction;
@@ -67,7 +70,8 @@ struct Instruction {
     index,   // `operation` of the two `args`
     ramp,    // 0, `number`, 2 * `number`, ...
     load,
-    aim,  // makes `out` the very memory of `access`, so that computing it stores it
+    merge,  // folds what `access` reads into `out`, with its `combine`
+    aim,    // makes `out` the very memory of `access`, so that computing it stores it
     store,
     let,  // args[0], or 0 unless it is below `number`; then, if args[1] holds, stores args[2]
     loop,
@@ -121,6 +125,10 @@ void run_box(const TileProgram& program, const Context& context, char* scratch, 
 // A load may point `out` at the buffer itself instead of filling it.
 void load_tile(const Access& access, char* origin, const Tile* tiles, Tile& out, int64_t rows,
                int64_t columns);
+void merge_tile(const Access& access, char* origin, const Tile* tiles, const Tile& out, int64_t rows,
+                int64_t columns);
+void prefetch_next_tile(const Access& access, const char* origin, const Tile* tiles, int64_t rows,
+                        int64_t columns);
 void store_tile(const Access& access, char* origin, const Tile* tiles, const Tile& value, int64_t rows,
                 int64_t columns);
 

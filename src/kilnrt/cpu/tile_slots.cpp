@@ -15,6 +15,7 @@ std::set<RegisterId> reads_of(const Instruction& instruction) {
   reads.insert(instruction.args.begin(), instruction.args.end());
   for (const Term& term : instruction.terms) reads.insert(term.value);
   for (const Term& term : access.bounds) reads.insert(term.value);
+  for (const Term& term : access.row_bounds) reads.insert(term.value);
   reads.erase(none);
   return reads;
 }

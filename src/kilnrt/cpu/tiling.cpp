@@ -130,6 +130,7 @@ class Chooser {
         work.axes.merge(axes_.of_shape(node.kind == Node::Kind::loop ? node.axes : kernel.row));
       }
       passes_ += node.kind == Node::Kind::reduce;
+      is_window_ |= node.kind == Node::Kind::loop && kernel.nodes.size() <= 16;
       work_.push_back(std::move(work));
     }
     for (const kernel::Store& store : kernel.stores) {
@@ -181,6 +182,8 @@ class Chooser {
       const int parallel = static_cast<int>(kernel_.axes.size());
       const int64_t extent = axes_.extent(x);
       int64_t elements = tile_elements, widest = tile_elements;
+      // A pooling window has little in use but its result, and more indices to work out for each tile.
+      if (is_window_ && x < parallel && y < parallel) elements = 4 * tile_elements;
       if (y != none && std::ranges::any_of(work_, [&](const Work& work) { return transposes(work, x, y); })) {
         elements = 2 * tile_elements;
         widest = std::max<int64_t>(64, elements / axes_.extent(y));
@@ -225,7 +228,7 @@ class Chooser {
       const int64_t stride = work.strides[along];
       double element = stride == irregular ? 3 : std::abs(stride) > model_lanes ? 2.5 : 1.2;
       if (stride == 0 || stride == 1) element = 0.06;
-      if (stride == 2) element = 0.15;
+      if (stride == 2) element = 0.12;
       if (rows > 2 && transposes(work, tiling.x, tiling.y)) {
         element = 0.3 * static_cast<double>(round_up(rows, model_lanes)) / static_cast<double>(rows);
       }
@@ -240,6 +243,7 @@ class Chooser {
   const Kernel& kernel_;
   const Dependence& axes_;
   std::vector<Work> work_;
+  bool is_window_ = false;
   int passes_ = 0;  // over the row
 };
 

@@ -5,14 +5,10 @@ namespace kilnrt::cpu::KILNRT_ISA {
 namespace {
 
 // Signed integers wrap around: this folder is compiled with -fwrapv.
-constexpr auto add = [](auto a, auto b) { return a + b; };
 constexpr auto subtract = [](auto a, auto b) { return a - b; };
 constexpr auto times = [](auto a, auto b) { return a * b; };
 constexpr auto divide = [](auto a, auto b) { return a / b; };
 constexpr auto negate = [](auto a) { return -a; };
-// Each inner choice is one instruction, which gives `b` if either is NaN.
-constexpr auto minimum = [](auto a, auto b) { return a != a ? a : (a < b ? a : b); };
-constexpr auto maximum = [](auto a, auto b) { return a != a ? a : (a > b ? a : b); };
 
 constexpr auto both = [](auto a, auto b) { return a & b; };
 constexpr auto either = [](auto a, auto b) { return a | b; };
@@ -85,20 +81,29 @@ Primitive integer_map(Fn fn) {
   }
 }
 
+template <auto F, typename T>
+Primitive binary() {
+  if constexpr (std::is_same_v<T, float>) {
+    return map_quickly<F, 2, T>;
+  } else {
+    return map_vectors<F, 2, T>;
+  }
+}
+
 template <typename T>
 Primitive typed_map(Fn fn, DType type) {
   using Bits = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
   switch (fn) {
     case Fn::add:
-      return map_vectors<add, 2, T>;
+      return binary<add, T>();
     case Fn::sub:
-      return map_vectors<subtract, 2, T>;
+      return binary<subtract, T>();
     case Fn::mul:
-      return map_vectors<times, 2, T>;
+      return binary<times, T>();
     case Fn::min:
-      return map_vectors<minimum, 2, T>;
+      return binary<minimum, T>();
     case Fn::max:
-      return map_vectors<maximum, 2, T>;
+      return binary<maximum, T>();
     case Fn::neg:
       return map_vectors<negate, 1, T>;
     case Fn::abs:
@@ -119,7 +124,7 @@ Primitive typed_map(Fn fn, DType type) {
   if constexpr (std::is_integral_v<T>) {
     return integer_map<T>(fn);
   } else {
-    return fn == Fn::div ? map_vectors<divide, 2, T> : find_math(fn, type);
+    return fn == Fn::div ? binary<divide, T>() : find_math(fn, type);
   }
 }
 

@@ -76,7 +76,7 @@ float exponentiate(float* row, int64_t count, float scale, const float* mask) {
     store(row + i, weights);
     sums += weights;
   }
-  return fold_lanes(sums, [](auto a, auto b) { return a + b; });
+  return fold_lanes(sums, add);
 }
 
 Primitive find_math(Fn fn, DType type) {

@@ -85,28 +85,43 @@ void transpose(Grid to, Grid from, int64_t rows, int64_t columns) {
   }
 }
 
-// What a pooling window of stride 2 reads.
-void take_every_other(Grid to, Grid from, int64_t rows, int64_t columns) {
-  for (int64_t row = 0; row < rows; ++row) {
-    const auto* in = reinterpret_cast<const float*>(from.data + row * from.pitch);
-    auto* out = reinterpret_cast<float*>(to.data + row * to.pitch);
-    for (int64_t column = 0; column < columns; column += lanes) {
-      const int64_t reach = 2 * (columns - column) - 1;
-      const auto low = load_up_to<Floats>(in + 2 * column, reach);
-      const auto high = reach > lanes ? load_up_to<Floats>(in + 2 * column + lanes, reach - lanes) : low;
-      store_up_to(out + column, pick<0, 2>(low, high, lane_list<lanes>), columns - column);
+// to = F(to, from), in float32, where `from` has a step of one element or two.
+template <auto F, int Step>
+void merge_vectors(Grid to, Grid from, int64_t rows, int64_t columns) {
+  // With a step of two, the last whole vector would read one element too many.
+  const int64_t whole = (columns - (Step - 1)) / lanes * lanes, left = columns - whole;
+  const auto evens = [](Floats low, Floats high) { return pick<0, Step>(low, high, lane_list<lanes>); };
+  for (int64_t row = 0; row < rows; ++row, to.data += to.pitch, from.data += from.pitch) {
+    const auto* in = reinterpret_cast<const float*>(from.data);
+    auto* out = reinterpret_cast<float*>(to.data);
+    for (const float* end = out + whole; out < end; out += lanes, in += int64_t{Step} * lanes) {
+      store(out, F(load<Floats>(out), evens(load<Floats>(in), load<Floats>(in + int64_t{Step - 1} * lanes))));
     }
+    if (left == 0) continue;
+    const int64_t reach = Step * (left - 1) + 1;
+    const auto low = load_up_to<Floats>(in, reach);
+    const auto high = reach > lanes ? load_first<Floats>(in + lanes, reach - lanes) : low;
+    store_up_to(out, F(load_up_to<Floats>(out, left), evens(low, high)), left);
   }
+}
+
+template <auto F>
+void merge(Grid to, Grid from, int64_t rows, int64_t columns) {
+  return from.step == sizeof(float) ? merge_vectors<F, 1>(to, from, rows, columns)
+                                    : merge_vectors<F, 2>(to, from, rows, columns);
 }
 
 template <typename T>
 void move_typed(Grid to, Grid from, int64_t rows, int64_t columns) {
   constexpr int64_t size = sizeof(T);
+  if (size == 4 && to.step == size && (from.step == size || from.step == 2 * size)) {
+    return merge<[](Floats /*old*/, Floats given) { return given; }>(to, from, rows, columns);
+  }
   if (to.step == size && (from.step == size || from.step == 0)) {
     map_vectors<same, 1, T>({{to.data, to.pitch}, {{from.data, from.pitch, from.step == 0}}, rows, columns});
     return;
   }
-  if (size == 4 && to.step == size && from.step == 2 * size) return take_every_other(to, from, rows, columns);
+
   if constexpr (size == 2 || size == 4) {
     if (rows > 2 && columns > 2 && to.step == size && from.pitch == size) {
       return transpose<T>(to, from, rows, columns);
@@ -159,6 +174,8 @@ Primitive find_convert(DType from, DType to) {
       return convert_held<double>(to);
   }
 }
+
+Merge find_merge(Fn fn) { return fn == Fn::add ? merge<add> : fn == Fn::max ? merge<maximum> : nullptr; }
 
 Primitive find_copy(int size) {
   switch (size) {

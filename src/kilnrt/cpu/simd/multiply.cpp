@@ -22,6 +22,15 @@ KILNRT_INLINE Floats step(Floats sum, const float* a, Floats weights) {
   return multiply_add(splat<Floats>(*a), weights, sum);
 }
 
+template <int Rows, int Vectors>
+KILNRT_INLINE void fetch(const float* from, int64_t pitch) {
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i, from += pitch) {
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors * vector_bytes; j += 64) __builtin_prefetch(from + j / 4, 0, 2);
+  }
+}
+
 // `Rows` rows of the block from `first` on, summed in registers.
 template <bool Paired, int Rows, int Vectors>
 void multiply_strip(const Block& block, int64_t first, Prefetch& prefetch) {
@@ -35,12 +44,10 @@ void multiply_strip(const Block& block, int64_t first, Prefetch& prefetch) {
     for (int j = 0; j < Vectors; ++j) sums[i][j] = Floats{};
   }
 
-  if (const Sink& sink = block.sink; sink.addend) {
-#pragma GCC unroll 24
-    for (int64_t i = 0; i < Rows * Vectors; ++i) {
-      __builtin_prefetch(sink.addend + (first + i / Vectors) * sink.addend_pitch + i % Vectors * lanes);
-    }
-  }
+  const Sink& sink = block.sink;
+  if (sink.addend) fetch<Rows, Vectors>(sink.addend + first * sink.addend_pitch, sink.addend_pitch);
+  if (sink.destination)
+    fetch<Rows, Vectors>(sink.destination + first * sink.destination_pitch, sink.destination_pitch);
 
   const auto* b = static_cast<const float*>(block.b);
   const char* upcoming = prefetch.at;

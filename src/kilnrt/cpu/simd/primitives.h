@@ -29,6 +29,9 @@ struct Grid {
   int64_t pitch, step;
 };
 
+// Folds `from` into `to`, in float32. The step of `to` is one element, and that of `from` one or two.
+using Merge = void (*)(Grid to, Grid from, int64_t rows, int64_t columns);
+
 // Where sums go: c = clamp(sums + c + bias + addend), each part of which is optional. NaN stays NaN.
 struct Sink {
   float* c;
@@ -39,6 +42,9 @@ struct Sink {
   int64_t addend_pitch = 0;
   bool clamps = false;
   float low = 0, high = 0;
+  // Where the results will be stored in the end, if known. It is fetched meanwhile.
+  const float* destination = nullptr;
+  int64_t destination_pitch = 0;
 };
 
 // The product a * b, where b is one packed panel. A row of `a` is made of `tap_count` runs of
@@ -85,6 +91,7 @@ struct Primitives {
   Primitive (*fold_rows)(Fn fn, DType type);
   Primitive (*fold_columns)(Fn fn, DType type);
   void (*move)(int size, Grid to, Grid from, int64_t rows, int64_t columns);
+  Merge (*merge)(Fn fn);  // null unless it is add or max
   void (*multiply)(const Block& block);
   void (*sweep)(const Sweep& sweep);
   // Winograd's F(2x2, 3x3). The first turns 4x4 pixels into [16, channels]. The second turns tiles of

@@ -25,15 +25,15 @@ KILNRT_INLINE void drain_all(const Sink& sink, int64_t row, int64_t column, Floa
       for (int64_t j = 0; j < Vectors; ++j) visit(sums[i][j], i, j * lanes, j == Vectors - 1 ? last : lanes);
     }
   };
-  const auto add = [&](const float* from, int64_t pitch) __attribute__((always_inline)) {
+  const auto add_rows = [&](const float* from, int64_t pitch) __attribute__((always_inline)) {
     each([&](Floats& sum, int64_t i, int64_t j, int64_t count)
              __attribute__((always_inline)) { sum += load_up_to<Floats>(from + i * pitch + j, count); });
   };
   const int64_t pitch = sink.pitch;
   float* c = sink.c + row * pitch + column;
-  if (sink.accumulates) add(c, pitch);
-  if (sink.bias) add(sink.bias + column, 0);
-  if (sink.addend) add(sink.addend + row * sink.addend_pitch + column, sink.addend_pitch);
+  if (sink.accumulates) add_rows(c, pitch);
+  if (sink.bias) add_rows(sink.bias + column, 0);
+  if (sink.addend) add_rows(sink.addend + row * sink.addend_pitch + column, sink.addend_pitch);
   if (sink.clamps) {
     each([&](Floats& sum, auto...)
              __attribute__((always_inline)) { sum = no_more_than(sink.high, no_less_than(sink.low, sum)); });

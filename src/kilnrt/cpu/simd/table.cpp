@@ -16,6 +16,7 @@ extern const Primitives table = {
     .fold_rows = find_fold_rows,
     .fold_columns = find_fold_columns,
     .move = move,
+    .merge = find_merge,
     .multiply = multiply,
     .sweep = sweep,
     .transform_input = transform_input,

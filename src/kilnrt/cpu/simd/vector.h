@@ -175,6 +175,21 @@ KILNRT_INLINE Floats no_less_than(float limit, Floats x) {
 #endif
 }
 
+// NaN wins.
+constexpr auto minimum = []<typename V>(V a, V b) -> V {
+#if KILNRT_VECTOR_BYTES == 64
+  if constexpr (std::is_same_v<V, Floats>) return _mm512_mask_min_ps(a, _mm512_cmpord_ps_mask(a, a), a, b);
+#endif
+  return a != a ? a : (a < b ? a : b);
+};
+constexpr auto maximum = []<typename V>(V a, V b) -> V {
+#if KILNRT_VECTOR_BYTES == 64
+  if constexpr (std::is_same_v<V, Floats>) return _mm512_mask_max_ps(a, _mm512_cmpord_ps_mask(a, a), a, b);
+#endif
+  return a != a ? a : (a > b ? a : b);
+};
+constexpr auto add = [](auto a, auto b) { return a + b; };
+
 // Lanes `Start`, `Start + 1`, ... of `a` and `b` in turn.
 template <int Start, typename V, int... I>
 KILNRT_INLINE V interleave(V a, V b, std::integer_sequence<int, I...>) {
@@ -206,58 +221,92 @@ KILNRT_INLINE auto fold_lanes(V value, F f) {
   }
 }
 
-// Walks along one row of a tile. A repeated element is read as a vector that never advances.
-template <typename T, int Count>
-class Reader {
- public:
-  using V = Vector<T, Count>;
-
-  KILNRT_INLINE Reader(const Tile& tile, int64_t row, V& spare) : at_(tile.data + row * tile.pitch) {
-    if (!tile.repeated) return;
-    spare = splat<V>(load<T>(at_));
-    at_ = reinterpret_cast<const char*>(&spare);
-    step_ = 0;
+// Three ways to read a row of a tile: its elements, its one repeated element, or whichever it has.
+template <typename V>
+struct Elements {
+  KILNRT_INLINE Elements(const Tile& tile, int64_t row, V& /*spare*/) : start(tile.data + row * tile.pitch) {}
+  KILNRT_INLINE V at(int64_t i) const { return load<V>(start + i * sizeof(ElementOf<V>)); }
+  KILNRT_INLINE V last(int64_t i, int64_t count) const {
+    return load_first<V>(start + i * sizeof(ElementOf<V>), count);
   }
 
-  KILNRT_INLINE V next() {
-    const V value = load<V>(at_);
-    at_ += step_;
-    return value;
-  }
-  KILNRT_INLINE V last(int64_t count) const { return step_ ? load_first<V>(at_, count) : load<V>(at_); }
-
- private:
-  const char* at_;
-  int64_t step_ = sizeof(V);
+  const char* start;
 };
 
-template <typename Out, int Count, typename F, typename... Readers>
-KILNRT_INLINE void map_row(char* out, int64_t columns, F f, Readers... in) {
-  for (; columns >= Count; columns -= Count, out += Count * sizeof(Out)) store(out, f(in.next()...));
-  if (columns > 0) store_first(out, f(in.last(columns)...), columns);
+template <typename V>
+struct Repeated {
+  KILNRT_INLINE Repeated(const Tile& tile, int64_t row, V& /*spare*/)
+      : value(splat<V>(load<ElementOf<V>>(tile.data + row * tile.pitch))) {}
+  KILNRT_INLINE V at(int64_t /*i*/) const { return value; }
+  KILNRT_INLINE V last(int64_t /*i*/, int64_t /*count*/) const { return value; }
+
+  V value;
+};
+
+template <typename V>
+struct Either {
+  KILNRT_INLINE Either(const Tile& tile, int64_t row, V& spare) : start(tile.data + row * tile.pitch) {
+    if (!tile.repeated) return;
+    spare = Repeated<V>(tile, row, spare).value;
+    start = reinterpret_cast<const char*>(&spare);
+    step = 0;
+  }
+  KILNRT_INLINE V at(int64_t i) const { return load<V>(start + i * step); }
+  KILNRT_INLINE V last(int64_t i, int64_t count) const { return load_first<V>(start + i * step, count); }
+
+  const char* start;
+  int64_t step = sizeof(ElementOf<V>);
+};
+
+template <auto F, typename Out, int Count, int Unrolled, typename... Readers>
+KILNRT_INLINE void map_row(char* row, int64_t columns, const Readers&... in) {
+  auto* out = reinterpret_cast<Out*>(row);
+  int64_t i = 0;
+  if constexpr (Unrolled > 1) {
+    for (; i + int64_t{Unrolled} * Count <= columns; i += int64_t{Unrolled} * Count) {
+#pragma GCC unroll 4
+      for (int64_t j = 0; j < Unrolled; ++j) store(out + i + j * Count, F(in.at(i + j * Count)...));
+    }
+  }
+  for (; i + Count <= columns; i += Count) store(out + i, F(in.at(i)...));
+  if (i < columns) store_first(out + i, F(in.last(i, columns - i)...), columns - i);
+}
+
+// `call` is a copy, so that the compiler knows that no store changes it.
+template <auto F, int Operands, typename Out, int Unrolled, template <typename> typename ReadFirst,
+          typename First, template <typename> typename ReadRest, typename Rest>
+KILNRT_INLINE void map_rows(const Call call) {
+  constexpr int count = lanes_of<First>;
+  First first;
+  [[maybe_unused]] Rest rest[2];
+  for (int64_t row = 0; row < call.rows; ++row) {
+    char* out = call.out.data + row * call.out.pitch;
+    const ReadFirst<First> a(call.in[0], row, first);
+    if constexpr (Operands == 1) {
+      map_row<F, Out, count, Unrolled>(out, call.columns, a);
+    } else if constexpr (Operands == 2) {
+      map_row<F, Out, count, Unrolled>(out, call.columns, a, ReadRest<Rest>(call.in[1], row, rest[0]));
+    } else {
+      map_row<F, Out, count, Unrolled>(out, call.columns, a, ReadRest<Rest>(call.in[1], row, rest[0]),
+                                       ReadRest<Rest>(call.in[2], row, rest[1]));
+    }
+  }
 }
 
 // A primitive from a function of vectors. Operands after the first have type `Rest`.
 template <auto F, int Operands, typename Out, typename First = Out, typename Rest = First>
 void map_vectors(const Call& call) {
   constexpr int count = vector_bytes / (sizeof(Out) > sizeof(First) ? sizeof(Out) : sizeof(First));
-  const auto f = [](auto... in) __attribute__((always_inline)) { return F(in...); };
-  Vector<First, count> first;
-  [[maybe_unused]] Vector<Rest, count> rest[2];
-  for (int64_t row = 0; row < call.rows; ++row) {
-    char* out = call.out.data + row * call.out.pitch;
-    const Reader<First, count> a(call.in[0], row, first);
-    if constexpr (Operands == 1) {
-      map_row<Out, count>(out, call.columns, f, a);
-    } else {
-      const Reader<Rest, count> b(call.in[1], row, rest[0]);
-      if constexpr (Operands == 2) {
-        map_row<Out, count>(out, call.columns, f, a, b);
-      } else {
-        map_row<Out, count>(out, call.columns, f, a, b, Reader<Rest, count>(call.in[2], row, rest[1]));
-      }
-    }
-  }
+  map_rows<F, Operands, Out, 1, Either, Vector<First, count>, Either, Vector<Rest, count>>(call);
+}
+
+// The same for functions so cheap that the loop around them matters.
+template <auto F, int Operands, typename T>
+void map_quickly(const Call& call) {
+  using V = Vector<T>;
+  if (call.in[0].repeated) return map_rows<F, Operands, T, 4, Repeated, V, Either, V>(call);
+  if (Operands > 1 && call.in[1].repeated) return map_rows<F, Operands, T, 4, Elements, V, Repeated, V>(call);
+  map_rows<F, Operands, T, 4, Elements, V, Elements, V>(call);
 }
 
 // A primitive from a function of single elements, for what has no vector form.
@@ -286,6 +335,7 @@ Primitive find_copy(int size);
 Primitive find_fold_rows(Fn fn, DType type);
 Primitive find_fold_columns(Fn fn, DType type);
 void move(int size, Grid to, Grid from, int64_t rows, int64_t columns);
+Merge find_merge(Fn fn);
 void multiply(const Block& block);
 void sweep(const Sweep& sweep);
 void transform_input(const float* const* pixels, int64_t channels, float* out);

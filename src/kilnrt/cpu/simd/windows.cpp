@@ -7,6 +7,12 @@ namespace {
 // Seven divides the widths that are common in vision models, and its sums fit any register file.
 constexpr int sweep_pixels = 7;
 
+// Where masked loads are as quick as whole ones, testing the count would only cost time.
+KILNRT_INLINE Floats load_some(const float* from, int64_t count) {
+  return vector_bytes == 64 ? load_first<Floats>(from, smaller(count, lanes))
+                            : load_up_to<Floats>(from, count);
+}
+
 // One vector of channels for a few pixels. With known `Taps` and `Stride`, each input is loaded once.
 template <int Taps, int Stride, bool Inside>
 KILNRT_INLINE void sweep_strip(const Sweep& sweep, int64_t pixel, int64_t channel, int64_t count) {
@@ -19,7 +25,7 @@ KILNRT_INLINE void sweep_strip(const Sweep& sweep, int64_t pixel, int64_t channe
     const auto input = [&](int64_t i) __attribute__((always_inline)) {
       if (Inside) return load<Floats>(in + i * sweep.pixel_pitch);
       const bool exists = static_cast<uint64_t>(start + i) < static_cast<uint64_t>(sweep.width);
-      return exists ? load_up_to<Floats>(in + i * sweep.pixel_pitch, count) : Floats{};
+      return exists ? load_some(in + i * sweep.pixel_pitch, count) : Floats{};
     };
     if constexpr (Taps == 0) {
       for (int64_t tap = 0; tap < sweep.taps; ++tap) {
@@ -140,7 +146,7 @@ bool transform_output(const float* tiles, int64_t pitch, int half, int64_t pixel
       if (pixel + 1 < pixels) drain(sink, pixel + 1, column, right, count);
     }
   }
-  return fold_lanes(poison, [](auto a, auto b) { return a + b; }) == 0;
+  return fold_lanes(poison, add) == 0;
 }
 
 }  // namespace kilnrt::cpu::KILNRT_ISA
