@@ -115,7 +115,7 @@ def chart(results: Results) -> str:
         parts.append(text(left - 8, y + bar * len(names) / 2 + 4, label, 'text-anchor="end"'))
         parts += [box(left, y + bar * i, unit * speedup(row, peer, n), n) for i, n in enumerate(names)]
         gain = speedup(row, peer)
-        parts.append(text(left + unit * gain + 5, y + bar * len(names) - 1, f"{gain:.2f}x"))
+        parts.append(text(left + unit * max(gain, 1) + 5, y + bar * len(names) - 1, f"{gain:.2f}x"))
     return "\n".join([*parts, "</svg>", ""])
 
 
