@@ -65,7 +65,7 @@ def _eager_values(program: Any, arguments: list[Any]) -> dict[Node, Any]:
     def value(spec: Any) -> Any:
         if isinstance(spec.arg, ConstantArgument):
             return spec.arg.value
-        return next(given) if spec.kind == InputKind.USER_INPUT else tensors.get(spec.target, torch.empty(0))
+        return next(given) if spec.kind == InputKind.USER_INPUT else tensors[spec.target]
 
     interpreter = torch.fx.Interpreter(program.graph_module, garbage_collect_values=False)
     interpreter.run(*map(value, program.graph_signature.input_specs))

@@ -95,6 +95,23 @@ def _read_sizes_from_tensors(module: GraphModule) -> None:
                 node.replace_all_uses_with(module.graph.call_method("size", source))
 
 
+def _enter_autocast(*arguments: Any) -> Any:
+    region = torch.autocast(*arguments)
+    region.__enter__()
+    return region
+
+
+def _exit_autocast(region: Any) -> None:
+    region.__exit__(None, None, None)
+
+
+def _use_real_autocast(module: GraphModule) -> None:
+    """Export records Dynamo's own calls of these names without acting on them, and so traces wrong dtypes."""
+    real = {function.__name__: function for function in (_enter_autocast, _exit_autocast)}
+    for node in module.graph.nodes:
+        node.target = real.get(getattr(node.target, "__name__", ""), node.target)
+
+
 def _bind(module: GraphModule, fixed: dict[int, Any]) -> GraphModule:
     """The graph without the inputs in `fixed`: tensors become its weights, and the rest constants."""
     bound = GraphModule(module, copy.deepcopy(module.graph))
@@ -120,6 +137,7 @@ class _CompiledGraph:
         self._settings = settings
         self._body, self._tail = peel_aliases(graph)
         _read_sizes_from_tensors(self._body)
+        _use_real_autocast(self._body)
         self._used = [index for index, node in enumerate(_placeholders(self._body)) if node.users]
         self._traced = [traced(node) for node in _placeholders(self._body)]
         self._integers = [index for index in self._used if isinstance(self._traced[index], torch.SymInt)]

@@ -30,7 +30,12 @@ def on_device(program: Any, device: Any) -> Any:
         return program
     if wanted.type == "cuda" and wanted.index is None:
         wanted = torch.device("cuda", torch.cuda.current_device())
-    return program if places <= {wanted} else move_to_device_pass(copy.deepcopy(program), wanted)
+    if places <= {wanted}:
+        return program
+    moved = copy.deepcopy(program)
+    for node, original in zip(moved.graph.nodes, program.graph.nodes, strict=True):
+        node.name = original.name  # copying renames one that is called "input"
+    return move_to_device_pass(moved, wanted)
 
 
 def signature_of(program: Any) -> Signature:
@@ -114,12 +119,8 @@ class FallbackModule(torch.nn.Module):
             if spec.kind == InputKind.USER_INPUT and not isinstance(spec.arg, ConstantArgument):
                 self._gaps.append(index)
                 arguments.append(node)
-            elif spec.kind == InputKind.TOKEN:
-                value = torch.empty(0)
             elif spec.target and (placeholder.users or spec.target in changed):
-                value = split.tensors[spec.target]
-                if isinstance(value, torch.Tensor):
-                    value = self._weights[spec.target] = value.detach().clone()
+                value = self._weights[spec.target] = split.tensors[spec.target].detach().clone()
             self._inputs.append(value)
             places[spec.target or spec.arg.name] = index
         self._checker = _ArgumentChecker(split, arguments)

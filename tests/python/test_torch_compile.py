@@ -126,6 +126,14 @@ def test_autocast(device):
         check(model, compiled(model, device, require_full_compilation=True), device, x)
 
 
+def test_autocast_inside_the_model(device):
+    def model(x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return x @ x, (x + 1).softmax(0)
+
+    check(model, compiled(model, device, require_full_compilation=True), device, randn(3, 3))
+
+
 def test_fallback_warns_with_the_source_line(device):
     def model(x):
         return opaque(x.sin()).cos()
