@@ -132,13 +132,12 @@ class Split:
         graph.output(())
         call = copy.copy(self.program.module_call_graph[0].signature)
         call.out_spec = tree_structure(())
-        checker = self._program(graph, ExportGraphSignature(inputs, []), call)
-        checker._guards_code = getattr(self.program, "_guards_code", [])
-        return checker
+        guards = getattr(self.program, "_guards_code", [])
+        return self._program(graph, ExportGraphSignature(inputs, []), call, guards)
 
-    def _program(self, graph: Graph, signature: Any, call: Any) -> Any:
+    def _program(self, graph: Graph, signature: Any, call: Any, guards: Sequence[str] = ()) -> Any:
         names = {spec.target for spec in signature.input_specs}
-        return ExportedProgram(
+        program = ExportedProgram(
             root=self.program.graph_module,
             graph=graph,
             graph_signature=signature,
@@ -147,6 +146,8 @@ class Split:
             module_call_graph=[ModuleCallEntry("", call)],
             constants={name: x for name, x in self.program.constants.items() if name in names},
         )
+        program._guards_code = list(guards)  # else a piece has the model's, on arguments that it lacks
+        return program
 
     def join(self, engines: Sequence[torch.nn.Module]) -> GraphModule:
         """A module with the program's flat inputs and outputs. Unused inputs may be None."""

@@ -222,6 +222,14 @@ def test_bad_calls_are_refused_in_the_models_terms(device):
     assert_close(compiled(x, extras=extras), model(x, extras=extras))
 
 
+def test_conditions_that_tracing_assumed_still_hold(device):
+    model = Call(lambda x: opaque(x.sin()) + (1 if x.shape[0] % 2 else 2))
+    settings = {"dynamic": ({0: Dim.AUTO},), "more": [(randn(6),)], "require_full_compilation": False}
+    compiled = assert_matches_eager(model, randn(4), device=device, **settings)
+    with pytest.raises(kilnrt.InputError, match="% 2"):
+        compiled(copies_on(device, randn(5)))
+
+
 def test_weights_are_copied_and_can_be_refitted(device, tmp_path):
     model, x, extras, compiled = mixed(device)
     before = model(x, extras=extras)
