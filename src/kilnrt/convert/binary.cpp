@@ -8,16 +8,20 @@ using Function = Value (*)(Value, Value);
 
 DType common_type(const Call& c) { return result_type(c, std::vector{c.at(0), c.at(1)}); }
 
-Value operand(const Call& c, size_t position, DType dtype) { return value_of(c.network(), c.at(position), dtype); }
+Value operand(const Call& c, size_t position, DType dtype) {
+  return value_of(c.network(), c.at(position), dtype);
+}
 
 // A Python number is not rounded to a half type.
 Value wide(const Call& c, size_t position, DType dtype) {
-  return c.at(position).is_number() ? operand(c, position, widened(dtype)) : widen(operand(c, position, dtype));
+  return c.at(position).is_number() ? operand(c, position, widened(dtype))
+                                    : widen(operand(c, position, dtype));
 }
 
 Value arithmetic(const Call& c, Fn fn, DType dtype) {
   if (dtype == DType::boolean) fn = fn == Fn::add ? Fn::bit_or : Fn::bit_and;
-  if (!c.at(0).is_number() && !c.at(1).is_number()) return map(fn, operand(c, 0, dtype), operand(c, 1, dtype));
+  if (!c.at(0).is_number() && !c.at(1).is_number())
+    return map(fn, operand(c, 0, dtype), operand(c, 1, dtype));
   return cast(map(fn, wide(c, 0, dtype), wide(c, 1, dtype)), dtype);
 }
 
@@ -42,7 +46,9 @@ Converter composite(Function function) {
 
 // Of both operands in their common type.
 Converter promoted(Function function) {
-  return [function](const Call& c) { return function(operand(c, 0, common_type(c)), operand(c, 1, common_type(c))); };
+  return [function](const Call& c) {
+    return function(operand(c, 0, common_type(c)), operand(c, 1, common_type(c)));
+  };
 }
 
 template <Fn fn>
@@ -51,7 +57,8 @@ Value apply(Value a, Value b) {
 }
 
 Converter logical(Fn fn) {
-  return [fn](const Call& c) { return map(fn, operand(c, 0, DType::boolean), operand(c, 1, DType::boolean)); };
+  return
+      [fn](const Call& c) { return map(fn, operand(c, 0, DType::boolean), operand(c, 1, DType::boolean)); };
 }
 
 // Whether C's remainder has the other sign than Python's.
@@ -96,7 +103,8 @@ Datum power(const Call& c) {
   const DType dtype = common_type(c);
   if (dtype == DType::boolean) return operand(c, 0, dtype) | ~operand(c, 1, dtype);
   if (const std::optional<Scalar> exponent = c.at(1).constant()) {
-    if (const Value result = common_power(wide(c, 0, dtype), exponent->as_double())) return cast(result, dtype);
+    if (const Value result = common_power(wide(c, 0, dtype), exponent->as_double()))
+      return cast(result, dtype);
   }
   return map(Fn::pow, operand(c, 0, dtype), operand(c, 1, dtype));
 }
@@ -118,9 +126,11 @@ Datum clamp(const Call& c) {
   const DType dtype = result_type(c, {"self", "min", "max"});
   Value x = cast(c.self(), dtype);
   const auto bound = [&](Call::Name name) {
-    // A bound beyond an integer type's range must not wrap around into it.
+    // A bound beyond an integer type's range must not wrap around into it, except where eager's does.
     const std::optional<Scalar> number = c[name].constant();
     if (!number || is_float(dtype)) return c.operand(name, dtype);
+    if (dtype == DType::u8 && number->as_int() < 0 && number->as_int() > -256)
+      return full(c.network(), number->to(dtype), dtype);
     const int64_t low = Scalar::lowest(dtype).as_int(), high = Scalar::highest(dtype).as_int();
     return full(c.network(), std::min(std::max(number->as_int(), low), high), dtype);
   };
