@@ -24,6 +24,8 @@ demo: build
 test: build
 	cmake --build build -j $(JOBS) --target kilnrt_tests
 	build/kilnrt_tests --gtest_brief=1
+	KILNRT_CPU_ISA=baseline build/kilnrt_tests --gtest_brief=1 --gtest_filter='Cpu.*'
+	KILNRT_CPU_ISA=avx2 build/kilnrt_tests --gtest_brief=1 --gtest_filter='Cpu.*'
 	$(PYTEST) $(ARGS)
 
 test-emulated: build

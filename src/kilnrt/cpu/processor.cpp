@@ -40,14 +40,13 @@ std::vector<Build> builds() {
 const Primitives& choose() {
   const char* variable = std::getenv("KILNRT_CPU_ISA");
   const std::string limit = variable ? variable : "";
+  require(limit.empty() || limit == "baseline" || limit == "avx2" || limit == "avx512",
+          "KILNRT_CPU_ISA must be baseline, avx2 or avx512, but is '", limit, "'");
   const Primitives* best = &baseline::table;
-  std::vector<std::string> names;
   for (const Build& build : builds()) {
     if (build.runs) best = build.table;
-    if (limit == build.table->name) return *best;
-    names.emplace_back(build.table->name);
+    if (limit == build.table->name) break;
   }
-  require(limit.empty(), "KILNRT_CPU_ISA must be one of ", join(names), ", but is '", limit, "'");
   return *best;
 }
 
