@@ -131,6 +131,16 @@ WITH_NANS = torch.tensor([[1, torch.nan, 3, torch.nan], [2, 2, -torch.inf, -torc
         WITH_NANS,
     ),
     Case("nan_sums", lambda x: (x.logsumexp(1), x.logcumsumexp(1), x.nansum(1), x.nanmean(0)), WITH_NANS),
+    Case(
+        "nan_distances",
+        lambda x: (torch.cdist(x, x + 1, 0), F.multi_margin_loss(x, x.argmax(1), reduction="none")),
+        WITH_NANS[:2],
+    ),
+    Case(
+        "polygamma",
+        lambda x: [torch.polygamma(n, x) for n in (1, 2, 3)],
+        torch.tensor([-3, -2.3, 0, 0.4, 7, torch.inf]),
+    ),
     Case("variance_far_from_zero", lambda x: x.var(1), randn(2, 300) + 1000),
     Case("long_half_sums", lambda x: (x.mean(), x.norm(), x.std()), (torch.rand(5000) * 100).half()),
 )

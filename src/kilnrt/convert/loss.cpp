@@ -11,19 +11,22 @@ Value weighted(const Call& c, Value x) { return c.has("weight") ? x * beside(c, 
 
 // --- Distances
 
-Value all_distances(Value a, Value b, double order) {
-  return last_axis_norm(unsqueeze(a, -2) - unsqueeze(b, -3), order);
+// Unlike a norm of order 0, such a distance does not count a NaN as a difference: it becomes NaN.
+Value length_of(const Call& c, Value differences) {
+  const double order = c.real("p", 2);
+  if (order == 0) return last_axis_norm(minimum(map(Fn::ceil, abs(differences)), 1), 1);
+  return last_axis_norm(differences, order);
 }
 
 // From the differences themselves in every mode: the shortcut through a matrix product loses digits.
 Value cross_distances(const Call& c, Value x) {
   c.ignore({"compute_mode"});
-  return all_distances(x, beside(c, "x2", x), c.real("p", 2));
+  return length_of(c, unsqueeze(x, -2) - unsqueeze(beside(c, "x2", x), -3));
 }
 
 Value pair_distances(const Call& c, Value x) {
   const Value pairs = triangle_indices(c.network(), x.size(0).value(), x.size(0).value(), 1, true);
-  return last_axis_norm(take(x, 0, pick(pairs, 0, 0)) - take(x, 0, pick(pairs, 0, 1)), c.real("p", 2));
+  return length_of(c, take(x, 0, pick(pairs, 0, 0)) - take(x, 0, pick(pairs, 0, 1)));
 }
 
 Value row_distance(const Call& c, Value a, Value b) {
@@ -176,10 +179,13 @@ Value cross_entropy(const Call& c, Value x) {
   return reduced(c, -sum_over(log_chances * chances * along_axis(class_weights(c, x), axis, x.rank()), axis));
 }
 
+// A NaN counts as no violation.
+Value violation(Value x) { return select(gt(x, 0), x, 0); }
+
 Value multi_margin(const Call& c, Value input) {
   const Value x = input.rank() == 2 ? input : reshape(input, {1, count_of(input.shape())});
   const Value target = reshape(c.tensor("target"), {x.size(0), 1});
-  Value margins = maximum(c.real("margin", 1) - take_along(x, 1, target) + x, 0);
+  Value margins = violation(c.real("margin", 1) - take_along(x, 1, target) + x);
   if (c.integer("p", 1) == 2) margins = square(margins);
   margins =
       select(eq(iota(c.network(), x.size(1)), target), 0, margins * take(class_weights(c, x), 0, target));
@@ -193,8 +199,7 @@ Value multilabel_margin(const Call& c, Value input) {
   const Value listed = unsqueeze(ge(scan(Fn::min, target, 1), 0), 2);
   const Value is_target = sum(listed & eq(unsqueeze(target, 2), iota(c.network(), x.size(1))), {1});
   const Value scores = take_along(x, 1, select(squeeze(listed, 2), target, 0));
-  const Value margins =
-      select(listed & ~is_target, maximum(1 - unsqueeze(scores, 2) + unsqueeze(x, 1), 0), 0);
+  const Value margins = select(listed & ~is_target, violation(1 - unsqueeze(scores, 2) + unsqueeze(x, 1)), 0);
   const Shape rows = input.rank() == 2 ? Shape{x.size(0)} : Shape{};
   return reduced(c, reshape(sum(margins, {1, 2}), rows) / size_like(x, x.size(1)));
 }

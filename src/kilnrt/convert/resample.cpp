@@ -119,8 +119,9 @@ Value resize_antialiased(Value x, const Resize& r, Mode mode) {
   const Value centre = (cast(at[0], x.dtype()) + 0.5) * step;
   const Value position = maximum(floor(centre - width * radius + 0.5), 0) + cast(at[1], x.dtype());
   const Value distance = abs(position + 0.5 - centre) / width;
-  const Value used = lt(distance, radius) & lt(position, size_like(x, r.in));
-  const Value weight = select(used, mode == Mode::linear ? 1 - distance : cubic_weight(distance, -0.5), 0);
+  const Value used = lt(position, minimum(floor(centre + width * radius + 0.5), size_like(x, r.in)));
+  const Value weight = select(used & lt(distance, radius),
+                              mode == Mode::linear ? 1 - distance : cubic_weight(distance, -0.5), 0);
 
   const Shape aligned = weight.shape() + Shape(x.rank() - r.axis - 1, 1);
   const Value terms =

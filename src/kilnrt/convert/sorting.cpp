@@ -202,7 +202,7 @@ Datum histogram_counts(const Call& c) {
     check(eq(x, x) & ~is_infinite(x), "the range of a histogram must be finite");
   }
   const Value inside = ge(x, low) & le(x, high);
-  const Value bin = minimum(cast(select(inside, (x - low) * bins / (high - low), 0), DType::i64), bins - 1);
+  const Value bin = clamp(cast((x - low) * bins / (high - low), DType::i64), 0, bins - 1);
   return cast(scatter(full(c.network(), 0, DType::i64, {bins}), {bin}, scalar_like(bin, 1), Fn::add, inside),
               c.result_dtype());
 }

@@ -80,13 +80,15 @@ Value digamma(Value x) {
 Value hurwitz_zeta(Value s, Value q) {
   const Value far = q + far_enough, power = map(Fn::pow, far, -s);
   Value result = power * (far / (s - 1) + 0.5);
-  Value term = power * s / (2 * far);
+  // Long before this bound the power is 0, and the terms must stay so.
+  const Value bounded = minimum(s, 1e9);
+  Value term = power * bounded / (2 * far);
   for (int k = 1; k <= bernoulli_numbers.size(); ++k) {
     result = result + term * bernoulli_numbers[k - 1];
-    term = term * (s + (2 * k - 1)) * (s + 2 * k) / (square(far) * ((2 * k + 1) * (2 * k + 2)));
+    term = term * (bounded + (2 * k - 1)) * (bounded + 2 * k) / (square(far) * ((2 * k + 1) * (2 * k + 2)));
   }
   for (int k = 0; k < far_enough; ++k) result = result + map(Fn::pow, q + k, -s);
-  return select(eq(q, HUGE_VAL), 0, result);
+  return result;
 }
 
 // For a negative q, the terms below zero are those of two other such sums, mirrored.
@@ -102,10 +104,18 @@ Datum zeta_of_two(const Call& c) {
   return cast(zeta(c.operand("self", DType::f64), c.operand("other", DType::f64)), c.result_dtype());
 }
 
+// As in eager, the reflection is computed in the tensor's type, where the poles come out finite.
+Value trigamma(Value x) {
+  const Value low = lt(x, 0.5), far = cast(select(low, 1 - x, x), DType::f64);
+  const Value direct = cast(select(eq(far, HUGE_VAL), 0, hurwitz_zeta(scalar_like(far, 2), far)), x.dtype());
+  return select(low, pi * pi / square(map(Fn::sin, pi * x)) - direct, direct);
+}
+
 Datum polygamma(const Call& c) {
   const Value x = cast(c.tensor("self"), DType::f64);
   const int64_t order = c.integer("n");
   if (order == 0) return cast(digamma(x), c.result_dtype());
+  if (order == 1) return cast(trigamma(cast(x, widened(c.result_dtype()))), c.result_dtype());
   const double factor = (order % 2 == 1 ? 1 : -1) * std::tgamma(order + 1);
   return cast(factor * zeta(scalar_like(x, order + 1), x), c.result_dtype());
 }
