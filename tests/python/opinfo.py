@@ -7,6 +7,7 @@ Export is the main cost, so the samples of an entry share one graph. The exit st
 
 import argparse
 import copy
+import faulthandler
 import functools
 import itertools
 import logging
@@ -42,6 +43,7 @@ FORMS = {
 RTOL = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 UNINITIALISED = ("empty", "new_empty")
 UNSTABLE = ("sort", "argsort", "topk", "kthvalue")  # the order of equal elements is not defined
+PATIENCE = 600  # seconds for one entry
 LARGEST_INPUT = 100_000  # elements; a few samples are far larger, and only cost time
 
 
@@ -255,6 +257,7 @@ def quieten():
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
 
 
 def run_entry(name, dtype, recipe, cache):
@@ -269,6 +272,14 @@ def run_entry(name, dtype, recipe, cache):
     return outcome, reason
 
 
+def run_or_exit(*arguments):
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)
+    try:
+        return run_entry(*arguments)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
 def run_isolated(tasks, recipe, options, counts):
     """Works through the shared iterator in a child process, so that a crash costs one entry."""
 
@@ -278,9 +289,9 @@ def run_isolated(tasks, recipe, options, counts):
     worker = start()
     for name, dtype in tasks:
         try:
-            outcome, reason = worker.submit(run_entry, name, dtype, recipe, options.cache).result()
+            outcome, reason = worker.submit(run_or_exit, name, dtype, recipe, options.cache).result()
         except BrokenProcessPool:
-            outcome, reason, worker = FAILURE, "the process crashed", start()
+            outcome, reason, worker = FAILURE, "the process crashed or hung", start()
         counts[dtype, outcome] += 1
         if outcome == FAILURE or options.verbose:
             print(f"{outcome}: {name} {dtype} {' '.join(reason.split())[:300]}", flush=True)

@@ -11,11 +11,12 @@ Value weighted(const Call& c, Value x) { return c.has("weight") ? x * beside(c, 
 
 // --- Distances
 
-// Unlike a norm of order 0, such a distance does not count a NaN as a difference: it becomes NaN.
+// These distances treat NaN otherwise than norms do: order 0 spreads it, and the greatest difference skips
+// it.
 Value length_of(const Call& c, Value differences) {
   const double order = c.real("p", 2);
   if (order == 0) return last_axis_norm(minimum(map(Fn::ceil, abs(differences)), 1), 1);
-  return last_axis_norm(differences, order);
+  return last_axis_norm(order == HUGE_VAL ? select(is_nan(differences), 0, differences) : differences, order);
 }
 
 // From the differences themselves in every mode: the shortcut through a matrix product loses digits.
