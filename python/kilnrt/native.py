@@ -111,7 +111,7 @@ def _offer_cuda_libraries() -> None:
 
 def _open() -> ctypes.CDLL:
     _offer_cuda_libraries()
-    opened = ctypes.CDLL(str(Path(__file__).parent / "lib" / "libkilnrt.so"), os.RTLD_LAZY)
+    opened = ctypes.CDLL(str(Path(__file__).parent / "lib" / "libkilnrt.so"))
     for name, arguments in _FUNCTIONS.items():
         getattr(opened, f"kilnrt_{name}").argtypes = arguments
     for function in (opened.kilnrt_last_error, opened.kilnrt_version):

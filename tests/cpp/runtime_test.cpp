@@ -143,8 +143,8 @@ struct Counting : Backend {
     real->fold(plan, step, addresses);
   }
   std::unique_ptr<Routine> compile(const Plan& plan, const stage::Segment& segment,
-                                   std::span<const Memory> constants) override {
-    return std::make_unique<CountedRoutine>(real->compile(plan, segment, constants), binds);
+                                   std::vector<Memory> constants) override {
+    return std::make_unique<CountedRoutine>(real->compile(plan, segment, std::move(constants)), binds);
   }
 
   std::shared_ptr<Backend> real = cpu::make_backend({.threads = 1});

@@ -40,8 +40,8 @@ enum {
   KILNRT_FLOAT64 = 9
 };
 
-/* A GPU engine copies host memory in and out, and waits for results on the host. To a CPU engine the
- * two are the same. */
+/* A GPU engine copies host memory in and out, and waits for results on the host. A page-locked input is
+ * copied only when the stream gets to it. To a CPU engine the two are the same. */
 enum { KILNRT_ON_HOST = 0, KILNRT_ON_DEVICE = 1 };
 
 /* Dense and row-major. */
@@ -92,8 +92,8 @@ void kilnrt_engine_free(kilnrt_engine* engine);
  * go on. */
 kilnrt_status kilnrt_deserialize(const void* data, size_t size, const kilnrt_options* options,
                                  kilnrt_engine** engine);
-kilnrt_status kilnrt_serialize(const kilnrt_engine* engine, int (*write)(void* user, const void* data, size_t size),
-                               void* user);
+kilnrt_status kilnrt_serialize(const kilnrt_engine* engine,
+                               int (*write)(void* user, const void* data, size_t size), void* user);
 
 /* A model's tensors, in the order of its flattened arguments and results. An integer argument n that
  * was exported as dynamic is an empty uint8 tensor of shape [n, 0]. */
@@ -150,7 +150,8 @@ typedef struct kilnrt_program kilnrt_program;
 kilnrt_status kilnrt_program_read(const char* json, size_t size, const kilnrt_weight* weights, size_t count,
                                   kilnrt_program** program);
 void kilnrt_program_free(kilnrt_program* program);
-kilnrt_status kilnrt_build(const kilnrt_program* program, const kilnrt_options* options, kilnrt_engine** engine);
+kilnrt_status kilnrt_build(const kilnrt_program* program, const kilnrt_options* options,
+                           kilnrt_engine** engine);
 
 typedef struct kilnrt_unsupported_node {
   const char *node, *target, *source, *reason;
@@ -160,7 +161,8 @@ typedef struct kilnrt_unsupported_node {
 
 /* Reports each node that kilnrt_build would refuse. */
 kilnrt_status kilnrt_unsupported_nodes(const kilnrt_program* program,
-                                       void (*report)(void* user, const kilnrt_unsupported_node* node), void* user);
+                                       void (*report)(void* user, const kilnrt_unsupported_node* node),
+                                       void* user);
 /* One a line: "aten.add" stands for all its overloads, "aten.max.dim" for one. */
 kilnrt_status kilnrt_supported_operators(const char** text);
 

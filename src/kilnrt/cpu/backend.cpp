@@ -101,16 +101,20 @@ class CpuLauncher : public Launcher {
 
 class CpuRoutine : public Routine {
  public:
-  CpuRoutine(const stage::Segment& segment, std::span<const Memory> constants, int threads)
-      : segment_(segment), weights_(std::make_shared<Weights>(constants, threads)) {
-    std::vector<bool> needed(constants.size());
+  CpuRoutine(const stage::Segment& segment, std::vector<Memory> constants, int threads)
+      : segment_(segment), weights_(std::make_shared<Weights>(std::move(constants), threads)) {
+    // Each weight goes after the last step that packs it, so that they are never all held twice.
+    std::vector<int> readers(weights_->count());
+    for (const Step& step : segment.steps) {
+      for (const BufferId buffer : reads_of(step)) ++readers.at(buffer);
+    }
     for (const Step& step : segment.steps) {
       for (const BufferId buffer : pack_step(*weights_, step)) {
-        if (buffer < needed.size()) needed[buffer] = true;
+        if (buffer < readers.size()) ++readers[buffer];  // the launcher reads it as it is
       }
-    }
-    for (BufferId buffer = 0; buffer < needed.size(); ++buffer) {
-      if (!needed[buffer]) weights_->drop(buffer);
+      for (const BufferId buffer : reads_of(step)) {
+        if (--readers[buffer] == 0) weights_->drop(buffer);
+      }
     }
   }
 
@@ -147,13 +151,13 @@ class CpuBackend : public Backend {
   void wait(Stream /*stream*/) override {}
 
   void fold(const Plan& /*plan*/, const Step& step, Addresses addresses) override {
-    CpuLauncher({&step, 1}, {}, std::make_shared<Weights>(std::span<const Memory>(), threads_))
+    CpuLauncher({&step, 1}, {}, std::make_shared<Weights>(std::vector<Memory>(), threads_))
         .run(addresses, nullptr);
   }
 
   std::unique_ptr<Routine> compile(const Plan& /*plan*/, const stage::Segment& segment,
-                                   std::span<const Memory> constants) override {
-    return std::make_unique<CpuRoutine>(segment, constants, threads_);
+                                   std::vector<Memory> constants) override {
+    return std::make_unique<CpuRoutine>(segment, std::move(constants), threads_);
   }
 
  private:

@@ -30,13 +30,13 @@ Memory allocate_pages(size_t size);
 // The constants of one routine, and the rearranged copies of them that all its launchers share.
 class Weights {
  public:
-  Weights(std::span<const Memory> constants, int threads)
-      : threads(threads), constants_(constants.begin(), constants.end()) {}
+  Weights(std::vector<Memory> constants, int threads) : threads(threads), constants_(std::move(constants)) {}
 
   // Null unless the buffer is constant and still kept.
   void* address_of(kernel::BufferId buffer) const {
     return buffer >= 0 && buffer < constants_.size() ? constants_[buffer].get() : nullptr;
   }
+  size_t count() const { return constants_.size(); }
   void drop(kernel::BufferId buffer) { constants_[buffer] = nullptr; }
 
   // What `make` gives, the first time that this key is asked for.

@@ -56,7 +56,7 @@ class GpuBackend final : public Backend {
   }
 
   std::unique_ptr<Routine> compile(const Plan& plan, const stage::Segment& segment,
-                                   std::span<const Memory> constants) override {
+                                   std::vector<Memory> constants) override {
     return std::make_unique<SegmentRoutine>(
         segment, constants,
         [&plan, &segment, shop = shop_](const SymbolValues& sizes, std::vector<void*> addresses,

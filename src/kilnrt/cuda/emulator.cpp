@@ -179,7 +179,7 @@ class EmulatedBackend final : public Backend {
   }
 
   std::unique_ptr<Routine> compile(const Plan& plan, const stage::Segment& segment,
-                                   std::span<const Memory> constants) override {
+                                   std::vector<Memory> constants) override {
     const auto bind = [&plan, &segment, options = options_, kernels = kernels_](
                           const SymbolValues& sizes, std::vector<void*> addresses, Stream /*stream*/) {
       return std::make_unique<HostLauncher>(plan, segment.steps, Setting{plan.buffers, sizes, Gpu{}, options},

@@ -66,9 +66,9 @@ class Backend {
   // Runs one of plan.folding, on the null stream. The first call may compile all of them.
   virtual void fold(const Plan& plan, const kernel::Step& step, Addresses addresses) = 0;
   // `constants` holds the constant and folded buffers, by BufferId. The routine keeps those that it
-  // still needs, so that a weight which it has repacked is freed. The plan outlives the routine.
+  // still needs, and lets go of a weight as soon as it has repacked it. The plan outlives the routine.
   virtual std::unique_ptr<Routine> compile(const Plan& plan, const stage::Segment& segment,
-                                           std::span<const Memory> constants) = 0;
+                                           std::vector<Memory> constants) = 0;
 };
 
 }  // namespace kilnrt

@@ -47,7 +47,8 @@ bool all_known(const Shape& sizes, const Symbols& known) {
 // Moves out of `pending` the guards that can now be checked.
 std::vector<Guard> take_ready(std::vector<Guard>& pending, const Symbols& known) {
   std::vector<Guard> ready, waiting;
-  for (Guard& guard : pending) (all_known({guard.condition}, known) ? ready : waiting).push_back(std::move(guard));
+  for (Guard& guard : pending)
+    (all_known({guard.condition}, known) ? ready : waiting).push_back(std::move(guard));
   pending = std::move(waiting);
   return ready;
 }
@@ -123,11 +124,14 @@ Schedule Executable::compile(const Plan& plan, Symbols known, std::vector<Guard>
                                 " is needed before any input's shape or any tensor gives it a value");
       phase.key.push_back(slots_.of(symbol));
     }
-    if (phase.stage != nullptr) compile_stage(plan, phase, known, constants);
+    // A segment is handed its constants outright where no later stage needs them.
+    const bool is_segment = std::get_if<stage::Segment>(phase.stage) != nullptr;
+    std::vector<Memory> handed(is_segment ? constants.size() : 0);
     for (const BufferId id : uses[now]) {
-      if (constants[id] && !phase.routine) schedule.resident[id] = constants[id];
+      if (constants[id]) (is_segment ? handed : schedule.resident)[id] = constants[id];
       if (last_use[id] == now) constants[id].reset();
     }
+    if (phase.stage != nullptr) compile_stage(plan, phase, known, std::move(handed));
     const bool has_work = phase.stage != nullptr || !phase.guards.empty() || !phase.placed.empty();
     if (has_work) schedule.phases.push_back(std::move(phase));
   }
@@ -138,7 +142,7 @@ Schedule Executable::compile(const Plan& plan, Symbols known, std::vector<Guard>
 }
 
 void Executable::compile_stage(const Plan& plan, Phase& phase, Symbols& known,
-                               std::span<const Memory> constants) {
+                               std::vector<Memory> constants) {
   const auto nest = [&](const Plan& nested) {
     for (const BufferId id : nested.outputs) {
       require<UnsupportedError>(all_known(nested.buffers[id].type.shape, known),
@@ -148,7 +152,7 @@ void Executable::compile_stage(const Plan& plan, Phase& phase, Symbols& known,
   };
   if (const auto* segment = std::get_if<stage::Segment>(phase.stage)) {
     phase.temporaries = lifetimes_of(plan, *segment);
-    phase.routine = backend_->compile(plan, *segment, constants);
+    phase.routine = backend_->compile(plan, *segment, std::move(constants));
   } else if (const auto* bind = std::get_if<stage::Bind>(phase.stage)) {
     phase.slot = slots_.of(bind->symbol);
     known.insert(bind->symbol);

@@ -60,7 +60,7 @@ class Executable {
   using Symbols = std::set<Expr, ExprOrder>;
 
   Schedule compile(const Plan& plan, Symbols known, std::vector<Guard> guards);
-  void compile_stage(const Plan& plan, Phase& phase, Symbols& known, std::span<const Memory> constants);
+  void compile_stage(const Plan& plan, Phase& phase, Symbols& known, std::vector<Memory> constants);
   void allocate_state(Schedule& schedule);
 
   std::shared_ptr<Backend> backend_;
