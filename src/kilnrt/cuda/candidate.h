@@ -17,7 +17,12 @@ struct Setting {
   const SymbolValues& sizes;
   Gpu gpu;
   BackendOptions options;
+  bool wants_all = false;
 
+  // How many of its candidates a generator should offer.
+  size_t breadth(size_t brief, size_t thorough) const {
+    return wants_all ? SIZE_MAX : options.thorough_tuning ? thorough : brief;
+  }
   int64_t operator()(const Expr& e) const { return evaluate(e, sizes); }
   bool is_constant(kernel::BufferId id) const {
     return buffers[id].role == kernel::Buffer::Role::constant ||

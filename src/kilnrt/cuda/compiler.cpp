@@ -21,7 +21,7 @@ std::string prelude() { return str(device_file("intrinsics"), device_file("prelu
 std::vector<std::string> options_for(const Gpu& gpu) {
   // Hopper's own instructions need the "a" variant.
   return {str("--gpu-architecture=sm_", gpu.architecture, gpu.architecture == 90 ? "a" : ""), "--std=c++17",
-          "--minimal", "--disable-warnings"};
+          "--minimal", "--device-as-default-execution-space", "--disable-warnings"};
 }
 
 std::string run_nvrtc(const Launch& launch, const Gpu& gpu) {

@@ -18,7 +18,7 @@ Candidates product_rivals(const kernel::Step& step, const Setting& setting) {
   const auto* matmul = std::get_if<kernel::Matmul>(&step.work);
   const bool is_large = matmul && setting(count_of(matmul->out.sizes) * matmul->a.sizes.back()) >= int64_t{1}
                                                                                                        << 30;
-  if (candidates.empty() || is_large || setting.options.thorough_tuning) {
+  if (candidates.empty() || is_large || setting.breadth(0, 1) > 0) {
     const bool alone = candidates.empty();
     for (Candidate& candidate : library_candidates(step, setting)) {
       if (alone || !candidate.is_last_resort) candidates.push_back(std::move(candidate));
@@ -32,7 +32,7 @@ Candidates attention_rivals(const kernel::Attention& attention, const Setting& s
   // cuDNN compiles for each shape, which takes a second.
   const int64_t length = std::min(setting(attention.q.sizes[2]), setting(attention.k.sizes[2]));
   const bool is_worth_it =
-      setting.options.thorough_tuning ? length > 0 : length >= 1024 && is_static(attention.q.sizes);
+      setting.breadth(0, 1) > 0 ? length > 0 : length >= 1024 && is_static(attention.q.sizes);
   if (is_worth_it && !attention.mask && !attention.attributes.causal) {
     candidates.push_back({"cuDNN attention", [&] { return cudnn_attention(attention, setting); }});
   }

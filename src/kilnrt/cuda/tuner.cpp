@@ -74,6 +74,7 @@ class Tuner {
     std::map<std::string, Contest> contests;
     for (size_t i = 0; i < steps_.size(); ++i) {
       const Candidates& candidates = candidates_.emplace_back(candidates_for(steps_[i], setting_));
+      if (take_preferred(i)) continue;
       if (candidates.empty() || (candidates.size() == 1 && adopt(i, candidates[0].name))) continue;
       const std::string key = key_of(i);
       const auto pick = shop_.cache.find(key);
@@ -112,6 +113,22 @@ class Tuner {
     auto recipe = candidate == candidates_[i].end() ? std::nullopt : candidate->make();
     if (recipe) recipes_[i] = std::move(*recipe);
     return recipe.has_value();
+  }
+
+  bool take_preferred(size_t i) {
+    const char* preferred = std::getenv("KILNRT_PREFER");
+    if (!preferred) return false;
+    Setting wide = setting_;
+    wide.wants_all = true;
+    for (const Candidate& candidate : candidates_for(steps_[i], wide)) {
+      auto recipe = candidate.name.find(preferred) != std::string::npos ? candidate.make() : std::nullopt;
+      if (!recipe || recipe->must_keep_nan) continue;
+      if (std::getenv("KILNRT_LOG_TUNING"))
+        std::clog << str(describe(steps_[i], setting_), "| ", candidate.name, " | preferred\n");
+      recipes_[i] = std::move(*recipe);
+      return true;
+    }
+    return false;
   }
 
   std::vector<Trial> trials_for(size_t i, bool last_resorts) const {

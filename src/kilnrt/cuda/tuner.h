@@ -1,5 +1,6 @@
 // Picks a recipe for each step of a segment by timing its candidates, and remembers the picks.
-// KILNRT_LOG_TUNING=1 prints every timing.
+// KILNRT_LOG_TUNING=1 prints every timing. KILNRT_PREFER=TEXT takes, untimed, the first candidate that
+// has TEXT in its name, for the steps that have one.
 #pragma once
 
 #include "kilnrt/cuda/driver/graph.h"

@@ -137,7 +137,7 @@ Candidates attention_candidates(const Attention& attention, const Setting& setti
                 [&](const Tiling& t) { return shared_bytes(attention, t) > setting.gpu.shared_bytes; });
   for (Tiling& t : tilings) t.cost = estimate(attention, t, setting);
   std::ranges::stable_sort(tilings, {}, &Tiling::cost);
-  if (!setting.options.thorough_tuning) tilings.resize(std::min<size_t>(tilings.size(), 6));
+  tilings.resize(std::min(tilings.size(), setting.breadth(6, 24)));
   Candidates candidates;
   for (const Tiling& t : tilings) {
     candidates.push_back({str("attention ", t.query_warps, "x", t.key_warps, " warps of ", t.warp_keys),

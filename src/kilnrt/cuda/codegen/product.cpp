@@ -188,8 +188,7 @@ Candidates product_candidates(const kernel::Step& step, const Setting& setting) 
                          epilogue_cost(step),
                          !p->rows.is_constant()};
   Candidates candidates;
-  for (const ProductTiling& t :
-       product_tilings(size, setting.gpu, setting.options.thorough_tuning ? 24 : 5)) {
+  for (const ProductTiling& t : product_tilings(size, setting.gpu, setting.breadth(5, 24))) {
     candidates.push_back(
         {t.name(), [&step, &setting, p, t] { return Recipe{{write(step, *p, t, setting)}}; }});
   }

@@ -1,0 +1,76 @@
+// Kernels that need tensor cores cannot run on the host, but NVRTC can compile them anywhere.
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "kilnrt/cuda/compiler.h"
+#include "kilnrt/cuda/selection.h"
+#include "kilnrt/network/builder.h"
+
+namespace kilnrt::cuda {
+namespace {
+
+Value weights(Network& network, DType dtype, const Shape& shape) {
+  const std::vector<char> zeros(count_of(shape).value() * size_of(dtype));
+  return constant(network, Bytes::copy_of(zeros.data(), zeros.size()), {dtype, shape});
+}
+
+// Compiles, for each text, the first candidate that has it in its name.
+void expect_compiles(Network& network, Value output, const std::set<std::string>& kinds,
+                     const SymbolValues& sizes = {}, const Gpu& gpu = {}) {
+  setenv("KILNRT_CUDA_PATH", KILNRT_NVRTC_FOLDER, 0);
+  network.outputs = {output};
+  const Plan plan = make_plan(network, gpu_target());
+  const Setting setting{plan.buffers, sizes, gpu, {}, true};
+  std::map<std::string, Recipe> recipes;
+  for (const kernel::Step& step : std::get<stage::Segment>(plan.stages.at(0)).steps) {
+    for (const Candidate& candidate : candidates_for(step, setting)) {
+      for (const std::string& kind : kinds) {
+        if (candidate.name.find(kind) != std::string::npos && !recipes.contains(kind))
+          recipes[kind] = candidate.make().value();
+      }
+    }
+  }
+  ASSERT_EQ(recipes.size(), kinds.size());
+  std::vector<const Launch*> launches;
+  for (const auto& [kind, recipe] : recipes) collect_launches(recipe, launches);
+  for (const auto& [key, binary] : compile(launches, gpu, Cache{}))
+    EXPECT_TRUE(binary.starts_with("\177ELF"));
+}
+
+TEST(CudaCompiles, MatmulWithAnEpilogue) {
+  Network network;
+  const Expr rows = Expr::symbol("rows", {1, 1 << 20});
+  const Value x = input(network, "x", {DType::f16, {rows, 512}});
+  const Value y = matmul(x, weights(network, DType::f16, {512, 512}), weights(network, DType::f16, {512}));
+  expect_compiles(network, map(Fn::erf, y) * y + x, {"128x128 alternate", "128x256 shared", "single split 1"},
+                  {{rows, 8192}});
+}
+
+TEST(CudaCompiles, MatmulWithOddColumnsSplitAlongK) {
+  Network network;
+  const Value x = input(network, "x", {DType::bf16, {40, 1024}});
+  const Value y = matmul(x, weights(network, DType::bf16, {1024, 101}), weights(network, DType::bf16, {101}));
+  expect_compiles(network, y, {"split 1", "split 4"});
+}
+
+TEST(CudaCompiles, StemConvolutionInTf32) {
+  Network network;
+  const Value x = input(network, "x", {DType::f32, {2, 3, 32, 32}});
+  const op::Window window{.stride = 2, .before = 3};
+  const Value y = convolve({{window, window}}, x, weights(network, DType::f32, {32, 3, 7, 7}), {}, {16, 16});
+  expect_compiles(network, maximum(y, 0), {"loops", "split 1", "split 2"});
+}
+
+TEST(CudaCompiles, AttentionForAmpereAndHopper) {
+  for (const auto& [architecture, mask] : {std::pair(80, DType::boolean), std::pair(90, DType::f16)}) {
+    Network network;
+    const Value q = input(network, "q", {DType::f16, {2, 4, 50, 40}});
+    const Value k = input(network, "k", {DType::f16, {2, 2, 77, 40}});
+    const Value y = attention({0.5, true}, q, k, k, input(network, "mask", {mask, {50, 77}}));
+    expect_compiles(network, y, {"1x4 warps", "4x1 warps"}, {}, {.architecture = architecture});
+  }
+}
+
+}  // namespace
+}  // namespace kilnrt::cuda

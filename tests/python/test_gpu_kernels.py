@@ -1,0 +1,195 @@
+"""Each kind of GPU kernel and library call, chosen by name so that timing cannot hide one."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+import kilnrt
+from harness import Call, Case, cases
+
+F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+# Relative L2 distances from float64: a few roundings to the type, and TF32 has float16's digits.
+BOUND = {F16: 1.5e-3, BF16: 1.2e-2, F32: 1.5e-3}
+
+
+@pytest.fixture
+def prefer(monkeypatch, capfd):
+    """Makes steps take the candidate with this text in its name, and checks that one did."""
+
+    def choose(text):
+        monkeypatch.setenv("KILNRT_PREFER", text)
+        monkeypatch.setenv("KILNRT_LOG_TUNING", "1")
+
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    yield choose
+    assert "| preferred" in capfd.readouterr().err
+
+
+def check(module, dtype, *example, dynamic=None, more=()):
+    def place(arguments, to):
+        return tuple(a.to("cuda", dtype).to(to) if a.is_floating_point() else a.cuda() for a in arguments)
+
+    module = module.eval().to("cuda", dtype)
+    program = torch.export.export(module, place(example, dtype), dynamic_shapes=dynamic)
+    fast = kilnrt.compile(program, require_full_compilation=True)
+    module.double()
+    for arguments in (example, *more):
+        got, want = fast(*place(arguments, dtype)), module(*place(arguments, torch.float64))
+        assert got.shape == want.shape
+        assert (got - want).norm() <= BOUND[dtype] * want.norm()
+        assert (got - want).abs().max() <= 4 * BOUND[dtype] * want.abs().max()
+
+
+class Residual(nn.Module):
+    def __init__(self, layer, activation):
+        super().__init__()
+        self.layer, self.activation = layer, activation
+
+    def forward(self, x, other):
+        return self.activation(self.layer(x) + other)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "rows", "depth", "columns", "dtype"),
+    [
+        ("64x16 single split 1", 1, 8, 8, F16),
+        ("64x48 single split 1", 197, 776, 200, F16),
+        ("64x64 single split 1", 20000, 24, 72, BF16),
+        ("64x32 single split 4", 49, 2048, 520, F16),
+        ("64x32 single split 3", 70, 1000, 101, F16),
+        ("64x64 single split 8", 3, 4096, 64, F32),
+        ("128x64 single split 1", 300, 512, 1001, F16),
+        ("128x32 shared split 2", 200, 512, 96, BF16),
+        ("128x96 shared split 1", 9000, 96, 384, F16),
+        ("128x256 shared", 9000, 520, 768, F16),
+        ("256x128 shared", 9000, 256, 520, F16),
+        ("128x128 alternate", 9000, 520, 768, F16),
+        ("128x64 alternate", 40000, 64, 128, F32),
+        ("64x128 alternate", 9000, 16, 512, BF16),
+        ("cuBLASLt", 70, 100, 101, F16),
+        ("cuBLASLt", 256, 256, 256, F32),
+    ],
+    ids=str,
+)
+def test_matmul(prefer, kind, rows, depth, columns, dtype):
+    prefer(kind)
+    check(
+        Residual(nn.Linear(depth, columns), F.gelu),
+        dtype,
+        torch.randn(rows, depth),
+        torch.randn(rows, columns),
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "layer", "shape", "dtype"),
+    [
+        ("single split 1", nn.Conv2d(64, 64, 3, padding=1), (2, 64, 19, 23), F16),
+        ("split 3", nn.Conv2d(136, 48, 3, 2, 1), (1, 136, 14, 15), F16),
+        ("wgmma", nn.Conv2d(3, 64, 7, 2, 3), (2, 3, 45, 38), F16),
+        ("wgmma", nn.Conv2d(3, 96, 16, 16), (2, 3, 64, 50), BF16),
+        ("wgmma", nn.Conv2d(16, 24, 5, padding=4, dilation=2), (1, 16, 9, 9), F16),
+        ("wgmma", nn.Conv2d(20, 10, (1, 4), padding="same"), (3, 20, 9, 9), F16),
+        ("wgmma", nn.Conv2d(256, 512, 1, 2), (2, 256, 14, 14), F32),
+        ("wgmma", nn.Conv1d(32, 32, 9, 3, 2), (2, 32, 100), F16),
+        ("alternate", nn.Conv2d(64, 128, 3, padding=1), (16, 64, 56, 56), F16),
+        ("cuDNN", nn.Conv2d(64, 64, 3, padding=1), (2, 64, 19, 23), F16),
+        ("cuDNN", nn.Conv2d(32, 64, 3, groups=4), (2, 32, 9, 9), BF16),
+        ("cuDNN", nn.Conv3d(8, 16, 3, padding=1), (1, 8, 5, 6, 7), F32),
+        ("cuDNN", nn.ConvTranspose2d(16, 8, 3, 2, 1, 1), (2, 16, 5, 6), F16),
+        ("depthwise 2x7x2", nn.Conv2d(96, 96, 7, padding=3, groups=96), (2, 96, 15, 17), F16),
+        ("depthwise 2x2x8", nn.Conv2d(72, 72, 3, 2, 1, groups=72), (2, 72, 15, 17), BF16),
+    ],
+    ids=str,
+)
+def test_convolution(prefer, kind, layer, shape, dtype):
+    prefer(kind)
+    x = torch.randn(shape)
+    check(Residual(layer, F.relu), dtype, x, torch.randn_like(layer(x)))
+
+
+@pytest.mark.gpu
+def test_one_engine_serves_every_image_size(prefer):
+    prefer("wgmma")
+    layers = nn.Sequential(
+        nn.Conv2d(3, 32, 3, 2, 1), nn.ReLU(), nn.Conv2d(32, 32, 3, groups=32), nn.Conv2d(32, 8, 3)
+    )
+    dynamic = ({0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC},)
+    check(layers, F16, torch.randn(2, 3, 20, 24), dynamic=dynamic, more=[(torch.randn(5, 3, 61, 33),)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["1x4 warps of 16", "2x2 warps of 64", "4x1 warps of 64", "7x1 warps of 32"])
+@pytest.mark.parametrize(
+    ("mask", "queries", "keys", "depth", "dtype"),
+    [
+        ("none", 197, 197, 64, F16),
+        ("causal", 150, 150, 40, BF16),
+        ("bool", 33, 130, 128, F16),
+        ("added", 1, 301, 32, F16),
+    ],
+    ids=str,
+)
+def test_attention(prefer, kind, mask, queries, keys, depth, dtype):
+    prefer(kind)
+    masks = {"bool": [torch.rand(2, 1, queries, keys) < 0.7], "added": [torch.randn(6, 1, keys)]}.get(
+        mask, []
+    )
+    function = Call(
+        lambda *x: F.scaled_dot_product_attention(*x, is_causal=mask == "causal", enable_gqa=True)
+    )
+    check(function, dtype, torch.randn(2, 6, queries, depth), *torch.randn(2, 2, 3, keys, depth), *masks)
+
+
+@pytest.mark.gpu
+def test_cudnn_attention(prefer):
+    prefer("cuDNN attention")
+    check(Call(F.scaled_dot_product_attention), F16, *torch.randn(3, 2, 4, 256, 64))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "layer", [nn.Conv2d(16, 16, 3), nn.Conv2d(16, 16, 3, groups=2), nn.Linear(8, 8)], ids=str
+)
+@pytest.mark.parametrize("dtype", [F16, F32], ids=str)
+def test_a_fused_relu_keeps_nan(layer, dtype):
+    module = nn.Sequential(layer, nn.ReLU()).eval().to("cuda", dtype)
+    x = torch.full((2, 16, 8, 8), math.nan, device="cuda", dtype=dtype)
+    assert kilnrt.compile(module, [x])(x).isnan().all()
+
+
+@pytest.mark.emulated
+@cases(
+    Case("short_rows", lambda x: F.layer_norm(x, (24,)), torch.randn(5, 24)),
+    Case("rows_across_warps", lambda x: x.softmax(-1), torch.randn(3, 1000).half()),
+    Case("rows_too_long_to_keep", lambda x: x.log_softmax(-1), torch.randn(1, 9001)),
+    Case("columns", lambda x: (x - x.mean(0), x.amax(0)), torch.randn(70, 24)),
+    Case("two_rounds", lambda x: x.sum(), torch.rand(70001)),
+    Case("long_scan", lambda x: x.cumsum(1), torch.randint(9, (2, 1500))),
+    Case(
+        "sort_across_blocks",
+        lambda x: x.sort(stable=True, descending=True),
+        torch.randint(50, (4100,)).float(),
+    ),
+    Case(
+        "narrow_atomics",
+        lambda x, i: x.index_add(0, i, x[:5]),
+        torch.arange(7).to(torch.int8),
+        torch.tensor([1, 1, 6, 2, 1]),
+    ),
+    Case(
+        "depthwise",
+        nn.Sequential(nn.Conv2d(12, 12, 5, 2, 2, groups=12), nn.SiLU()),
+        torch.randn(2, 12, 9, 11),
+    ),
+    Case("stem", nn.Conv2d(3, 4, 3, 2, 1), torch.randn(1, 3, 9, 8)),
+)
+def test_portable_kernels(case, device):
+    case.check(device)
