@@ -44,7 +44,7 @@ def nested_arguments():
 
 def test_nested_keyword_and_constant_arguments(device):
     args, kwargs = copies_on(device, nested_arguments())
-    fast = kilnrt.compile(Nested(), args, kwarg_inputs=kwargs, device=device)
+    fast = kilnrt.compile(Nested().eval(), args, kwarg_inputs=kwargs, device=device)
     (pair, table, _), kwargs = copies_on(device, nested_arguments())
     want = Nested()(pair, table, None, **kwargs)
     got = fast(pair, nothing=None, factor=2.0, table=dict(reversed(table.items())), box=kwargs["box"])
@@ -92,7 +92,7 @@ def test_the_engine_has_its_own_weights_and_tells_inputs_apart(device):
         def forward(self, a, b):
             return super().forward(a) - 2 * b
 
-    model = Model(3, 3).to(torch_device(device))
+    model = Model(3, 3).eval().to(torch_device(device))
     a, b = torch.randn(2, 3, device=torch_device(device))
     fast, want = kilnrt.compile(model, [a, a], device=device), model(a, b)
     model.weight.zero_()
@@ -164,7 +164,7 @@ def test_input_ranges_and_sizes_that_must_agree(device):
 
     x = kilnrt.Input(min_shape=(1, 2), opt_shape=(1, 3), max_shape=(4, 5), dtype=torch.float64)
     y = kilnrt.Input(min_shape=(1,), opt_shape=(1,), max_shape=(4,))
-    fast = kilnrt.compile(Model(), [x], kwarg_inputs={"y": y}, device=device)
+    fast = kilnrt.compile(Model().eval(), [x], kwarg_inputs={"y": y}, device=device)
 
     def call(rows, columns, length):
         x, y = torch.randn(rows, columns, dtype=torch.float64), torch.randn(length)
@@ -181,7 +181,7 @@ def test_input_ranges_and_sizes_that_must_agree(device):
 
 @pytest.mark.emulated
 def test_a_bad_index_is_reported_once(device):
-    table = nn.Embedding(4, 2)
+    table = nn.Embedding(4, 2).eval()
     good, bad = torch.tensor([[3], [4]], device=torch_device(device))
     fast = compile_on(device, table, good)
     with pytest.raises(kilnrt.InputError, match="index"):
@@ -224,12 +224,12 @@ def test_an_operator_with_no_converter_is_decomposed_or_named():
     assert "cube" in str(program.graph)
     assert_close(kilnrt.compile(program, require_full_compilation=True)(x), x**3)
     with pytest.raises(kilnrt.UnsupportedError, match=r"aten\.linalg_eigvalsh.*test_calls\.py") as caught:
-        kilnrt.compile(Hopeless(), [torch.eye(2)], require_full_compilation=True)
+        kilnrt.compile(Hopeless().eval(), [torch.eye(2)], require_full_compilation=True)
     assert "cube.default" not in str(caught.value)
 
 
 def test_the_plan_can_be_read():
-    fast = kilnrt.compile(nn.Sequential(nn.Linear(8, 8), nn.ReLU()), [torch.randn(4, 8)])
+    fast = kilnrt.compile(nn.Sequential(nn.Linear(8, 8), nn.ReLU()).eval(), [torch.randn(4, 8)])
     assert [(step.kind, step.epilogue) for step in fast.steps] == [("matmul", True)]
     assert "0.weight" in fast.describe("network")
     assert "matmul" in fast.describe("plan").lower()

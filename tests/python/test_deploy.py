@@ -42,6 +42,7 @@ class Counter(nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("total", torch.zeros(2))
+        self.eval()
 
     def forward(self, x):
         return self.total.add_(x) * 1
@@ -174,7 +175,7 @@ def test_refit(program, device, tmp_path):
 
 
 def test_calls_during_a_refit_see_the_old_weights_or_the_new():
-    model, x = nn.Linear(1, 1), torch.ones(1)
+    model, x = nn.Linear(1, 1).eval(), torch.ones(1)
     fast, done = kilnrt.compile(model, [x]), threading.Event()
 
     def refit(value):
