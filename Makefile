@@ -14,6 +14,9 @@ PYTEST := $(BIN)/python -m pytest -q -n $(TEST_JOBS) --dist worksteal
 CXX_FILES = $(shell find src tests examples -name '*.cpp' -o -name '*.h' -o -name '*.c' -o -name '*.cuh')
 
 export PYTHONPATH := $(CURDIR)/python
+# With one name for the compiler, and relative paths, ccache serves every build folder from the first.
+export CXX := $(if $(filter default,$(origin CXX)),c++,$(CXX))
+export CCACHE_BASEDIR := $(or $(shell ccache -k base_dir 2>/dev/null),$(CURDIR))
 
 .PHONY: sanitize fuzz demo test test-emulated test-wheel bench build wheel lint tidy format setup clean
 .NOTPARALLEL:
@@ -56,7 +59,6 @@ build: build/build.ninja
 	mkdir -p python/kilnrt/lib
 	ln -sfn ../../../build/libkilnrt.so python/kilnrt/lib/libkilnrt.so
 
-# Same flags, and a folder beside build/, so that ccache already has every object.
 wheel: setup
 	rm -rf dist
 	$(BIN)/python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist . \
