@@ -129,16 +129,21 @@ Value multivariate_log_gamma(const Call& c, Value x) {
 
 // --- Bessel functions
 
-template <int Order, bool Scaled>
-Value bessel_i(Value x) {
+template <int Order>
+Value scaled_bessel_i(Value x) {
   const Value size = abs(x);
   Value near = series(square(x) / 4, 36, [](double k) { return 1 / (k * (k + Order)); });
   if (Order == 1) near = near * size / 2;
   const auto ratio = [](double k) { return ((2 * k - 1) * (2 * k - 1) - 4 * Order) / (8 * k); };
   const Value far = series(1 / size, 18, ratio) / sqrt(2 * pi * size);
-  const Value result =
-      Scaled ? select(lt(size, 20), near * exp(-size), far) : select(lt(size, 20), near, far * exp(size));
+  const Value result = select(lt(size, 20), near * exp(-size), far);
   return Order == 1 ? copy_sign(result, x) : result;
+}
+
+// The exponential is taken in the tensor's type, so that it overflows where eager's does.
+template <int Order>
+Value bessel_i(Value x) {
+  return cast(scaled_bessel_i<Order>(cast(x, DType::f64)), x.dtype()) * exp(abs(x));
 }
 
 // Scaled, it is the integral of exp(x - x cosh t) cosh(order t) over t > 0, which is so smooth that the
@@ -205,10 +210,10 @@ Rows special_converters() {
       {"polygamma special_polygamma", polygamma},
       {"special_zeta", zeta_of_two},
       {"mvlgamma special_multigammaln", widening(multivariate_log_gamma)},
-      {"i0 special_i0 special_modified_bessel_i0", in_f64(bessel_i<0, false>)},
-      {"special_i0e", in_f64(bessel_i<0, true>)},
-      {"special_i1 special_modified_bessel_i1", in_f64(bessel_i<1, false>)},
-      {"special_i1e", in_f64(bessel_i<1, true>)},
+      {"i0 special_i0 special_modified_bessel_i0", widening(bessel_i<0>)},
+      {"special_i0e", in_f64(scaled_bessel_i<0>)},
+      {"special_i1 special_modified_bessel_i1", widening(bessel_i<1>)},
+      {"special_i1e", in_f64(scaled_bessel_i<1>)},
       {"special_modified_bessel_k0", in_f64(bessel_k<0, false>)},
       {"special_modified_bessel_k1", in_f64(bessel_k<1, false>)},
       {"special_scaled_modified_bessel_k0", in_f64(bessel_k<0, true>)},
