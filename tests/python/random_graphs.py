@@ -5,6 +5,7 @@ tame: either exact in any order of evaluation, or a float32 that only continuous
 So a mismatch is never a matter of rounding. `print(generate(seed))` shows a graph.
 """
 
+import copy
 import random
 import re
 
@@ -23,6 +24,7 @@ VIEWS = [
     "{x}.select({d}, {i})",
     "{x}[{at}{i}:]",
     "{x}[{at}:-1]",
+    "{x}.narrow({d}, {i}, {k} - 1)",
     "{x}[{at}{i}::{k}]",
     "{x}.flatten({d}, {e})",
     "{x}.unflatten({d}, (-1, {k}))",
@@ -98,6 +100,9 @@ DISCRETE = [
     "{x}.floor()",
     "{x} % 3",
     "{x}.any({d})",
+    "{x}[{x} > 0].sum() + {x}",
+    "{x}.nonzero().sum(0) % 5",
+    "{x}.float().scatter_reduce({d}, ({x} > 0).long(), {x}.float(), 'amax')",
     "{x}.argmax({d})",
     "{x}.float().cumsum({d})",
     "{x}.sort(dim={d}, stable=True)[{k} % 2]",
@@ -108,6 +113,8 @@ DISCRETE = [
 MUTATIONS = [
     "{x}.add_({y}.clone())",
     "{x}.mul_(2)",
+    "{x} + {along}.add_(1)",
+    "{along}.clone() + {along}.copy_({x}.amax())",
     "{x}.relu_()",
     "{x}.select({d}, {i}).fill_(1)",
     "{x}[{at}{i}::{k}].neg_()",
@@ -184,7 +191,7 @@ class Generator:
         kept = [[True] * len(shape), [self.random.random() < 0.7 for _ in shape]]
         dtypes = [self.random.choice(FLOATS), self.random.choice(DTYPES)]
         argument_sets = []
-        for length in [None] if axis is None else self.random.sample([6, 10, 18, 36], 2):
+        for length in self.random.sample([6, 10, 18, 36], 2):
             sizes = [length if i == axis else size for i, size in enumerate(shape)]
             shapes = [[size if keep else 1 for size, keep in zip(sizes, mask, strict=True)] for mask in kept]
             argument_sets.append(tuple(map(self.tensor, shapes, dtypes)))
@@ -205,7 +212,7 @@ class Generator:
     def fill(self, template, number):
         """The template, applied to value `number`."""
         x, choice = self.values[number], self.random.choice
-        shape = list(x.shape) or [1]
+        shape = [max(size, 1) for size in x.shape] or [1]
         d, e = (self.random.randrange(len(shape)) for _ in range(2))
         channels, width = shape[1 % len(shape)], choice([1, 3, 8, 20, 70])
         fields = {"x": f"v{number}", "y": f"v{self.random.randrange(len(self.values))}", "d": d, "e": e}
@@ -236,18 +243,22 @@ class Generator:
         if family is MUTATIONS and overlaps_itself(self.values[number]):
             return False
         try:
-            runs = [self.graph.values(*(x.clone() for x in given)) for given in self.graph.argument_sets]
+            fresh = copy.deepcopy(self.graph)  # its weights may be state
+            runs = [fresh.values(*(x.clone() for x in given)) for given in self.graph.argument_sets]
         except (RuntimeError, IndexError, ValueError, AssertionError):
             return False
         exact = [*self.exact, exact_operands and family is not ROUNDING]
         for values in runs:
-            if not 0 < values[-1].numel() <= 100_000:
+            # Eager is not consistent about convolutions with no result.
+            if not (1 if "conv" in line else 0) <= values[-1].numel() <= 100_000:
                 return False
             # A mutation may have changed any value.
             for x, should_be_exact in list(zip(values, exact, strict=True))[
                 0 if family is MUTATIONS else -1 :
             ]:
-                if not (is_exact(x) if should_be_exact else x.dtype == torch.float32 and x.abs().max() <= 32):
+                if not (
+                    is_exact(x) if should_be_exact else x.dtype == torch.float32 and (x.abs() <= 32).all()
+                ):
                     return False
         self.values, self.exact = runs[0], exact
         return True

@@ -29,6 +29,6 @@ def test_random_graph(seed, device):
     dynamic = tuple(None if axis is None else {axis: torch.export.Dim.AUTO} for axis in graph.dynamic)
     placed = copy.deepcopy(graph).to(torch_device(device))
     program = torch.export.export(placed, copies_on(device, example), dynamic_shapes=(dynamic,))
-    calls = [example, *(other for other in more if is_allowed(program, copies_on(device, other)))]
     compiled = kilnrt.compile(program, device=device, require_full_compilation=True)
+    calls = [example, *(other for other in more if is_allowed(program, copies_on(device, other)))]
     assert_close(observe(compiled, calls, device), observe(graph, calls, "cpu"))

@@ -164,6 +164,8 @@ class Compiler : TileBuilder {
     if (node.fn == Fn::bitcast) return {args[0].id, node.dtype, args[0].span, args[0].level};
     if (node.fn != Fn::cast) return apply(primitives().map(node.fn, last.dtype), held_type(node.dtype), args);
     if (node.dtype == DType::boolean) return map(Fn::ne, args[0], literal(0, args[0].dtype));
+    if (is_half(node.dtype))
+      return apply(primitives().round_to(node.dtype), DType::f32, {convert(args[0], DType::f32)});
     return widen(cast(args[0], node.dtype));
   }
 

@@ -71,11 +71,8 @@ AxisSet Dependence::of_store(const kernel::Store& store) const {
 }
 
 bool is_ordered(const Kernel& kernel) {
-  return std::ranges::any_of(kernel.stores, [&](const kernel::Store& store) {
-    return store.combine || std::ranges::any_of(kernel.nodes, [&](const Node& node) {
-             return node.kind == Node::Kind::let && depends_on(store.index, node.index);
-           });
-  });
+  return std::ranges::any_of(kernel.stores,
+                             [](const kernel::Store& store) { return store.combine || store.mask != none; });
 }
 
 namespace {

@@ -13,11 +13,21 @@ constexpr auto same = [](auto x) { return x; };
 template <typename To>
 constexpr auto converted = [](auto x) { return convert_to<To>(x); };
 
-constexpr auto from_bf16 = [](Halves x) { return bits_as<Floats>(convert_to<uint32_t>(x) << 16); };
-constexpr auto to_bf16 = [](Floats x) {
+constexpr auto from_bf16 = [](Halves x) {
+#if KILNRT_VECTOR_BYTES == 64
+  // GCC would widen this in two halves.
+  return bits_as<Floats>(bits_as<Words>(_mm512_maskz_cvtepu16_epi32(-1, bits_as<__m256i>(x))) << 16);
+#else
+  return bits_as<Floats>(convert_to<uint32_t>(x) << 16);
+#endif
+};
+constexpr auto round_to_bf16 = [](Floats x) {
   const auto bits = bits_as<Words>(x);
-  const Words rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  return convert_to<uint16_t>(x != x ? splat<Words>(0x7fc0) : rounded);
+  return bits_as<Floats>(x != x ? splat<Words>(0x7fc00000)
+                                : (bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000);
+};
+constexpr auto to_bf16 = [](Floats x) {
+  return convert_to<uint16_t>(bits_as<Words>(round_to_bf16(x)) >> 16);
 };
 
 #if KILNRT_VECTOR_BYTES == 64
@@ -173,6 +183,11 @@ Primitive find_convert(DType from, DType to) {
     default:
       return convert_held<double>(to);
   }
+}
+
+Primitive find_round_to(DType half) {
+  constexpr auto round_to_f16 = [](Floats x) { return from_f16(to_f16(x)); };
+  return half == DType::bf16 ? map_vectors<round_to_bf16, 1, float> : map_vectors<round_to_f16, 1, float>;
 }
 
 Merge find_merge(Fn fn) { return fn == Fn::add ? merge<add> : fn == Fn::max ? merge<maximum> : nullptr; }

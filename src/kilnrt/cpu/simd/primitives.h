@@ -86,6 +86,8 @@ struct Primitives {
   Primitive (*map)(Fn fn, DType type);
   // Between held types, or between a narrow type and its arithmetic type.
   Primitive (*convert)(DType from, DType to);
+  // float32 to the nearest value of a half type, still as float32.
+  Primitive (*round_to)(DType half);
   Primitive (*copy)(int size);
   // Each row to one element, and each column to one element.
   Primitive (*fold_rows)(Fn fn, DType type);

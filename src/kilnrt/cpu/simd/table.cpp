@@ -12,6 +12,7 @@ extern const Primitives table = {
     .strip = strip_rows,
     .map = find_map,
     .convert = find_convert,
+    .round_to = find_round_to,
     .copy = find_copy,
     .fold_rows = find_fold_rows,
     .fold_columns = find_fold_columns,

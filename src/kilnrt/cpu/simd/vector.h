@@ -331,6 +331,7 @@ void map_elements(const Call& call) {
 Primitive find_map(Fn fn, DType type);
 Primitive find_math(Fn fn, DType type);
 Primitive find_convert(DType from, DType to);
+Primitive find_round_to(DType half);
 Primitive find_copy(int size);
 Primitive find_fold_rows(Fn fn, DType type);
 Primitive find_fold_columns(Fn fn, DType type);
