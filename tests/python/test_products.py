@@ -23,6 +23,17 @@ class Then(nn.Module):
         return self.finish(self.layer(x), x)
 
 
+class Prefix(nn.Module):
+    """Multiplies by as many rows of its weight as the input has columns."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(40, 7))
+
+    def forward(self, x):
+        return x @ self.weight[: x.shape[1]]
+
+
 def spoiled(x, *values):
     x = x.clone()
     for i, value in enumerate(values):
@@ -86,7 +97,14 @@ ANY_IMAGE = ({0: Dim("n", max=9), 2: Dim("h", min=3, max=99), 3: Dim("w", min=3,
     Case("transposed", nn.ConvTranspose2d(6, 10, 3, 2, 2, 1, groups=2, dilation=2), image(2, 6, 5, 7)),
     Case("transposed_bfloat16", nn.ConvTranspose1d(6, 4, 4, 3, 1, 2).bfloat16(), image(2, 6, 9).bfloat16()),
     Case("given_filters", lambda x, w: F.conv2d(x, w, groups=2), image(1, 4, 7, 7), image(6, 2, 3, 3)),
-    Case("sliced_rows", Then(nn.Identity(), lambda y, x: y[:, 1:-1] @ x[0].T), image(3, 70, 9)),
+    Case(
+        "sliced_weight",
+        Prefix(),
+        image(3, 9),
+        dynamic=({1: Dim("k", max=30)},),
+        more=[(image(3, 20),), (image(3, 9),)],
+    ),
+    Case("sliced_rows", lambda x: x[:, 1:-1] @ x[0].T, image(3, 70, 9)),
     Case("transposed_operands", lambda a, b: a.mT @ b.mT, image(2, 600, 19) / 8, image(2, 70, 600) / 8),
 )
 def test_shapes(case, device):

@@ -70,13 +70,19 @@ class CpuLauncher : public Launcher {
     context_ = {addresses_, static_cast<char*>(memory_.get()) + shared, pitch};
   }
 
+  // A large output is usually fresh from the system, and faulting it in small pages is slow.
+  void expect_output(BufferId buffer, size_t size) {
+    if (size >= 2 * huge_page && std::ranges::binary_search(given_, buffer))
+      large_outputs_.emplace_back(buffer, size);
+  }
+
   void run(Addresses addresses, Stream /*stream*/) override {
-    for (const BufferId buffer : given_) addresses_[buffer] = addresses[buffer];
+    take(addresses);
     for (const auto& operation : operations_) operation->run(context_);
   }
 
   std::vector<double> profile(Addresses addresses, Stream /*stream*/) override {
-    for (const BufferId buffer : given_) addresses_[buffer] = addresses[buffer];
+    take(addresses);
     std::vector<double> times;
     size_t next = 0;
     for (const size_t end : step_ends_) {
@@ -89,6 +95,11 @@ class CpuLauncher : public Launcher {
   }
 
  private:
+  void take(Addresses addresses) {
+    for (const BufferId buffer : given_) addresses_[buffer] = addresses[buffer];
+    for (const auto& [buffer, size] : large_outputs_) prefer_huge_pages(addresses[buffer], size);
+  }
+
   std::shared_ptr<Weights> weights_;
   Operations operations_;
   std::vector<size_t> step_ends_;  // in operations_
@@ -96,13 +107,14 @@ class CpuLauncher : public Launcher {
   std::vector<void*> table_;
   void** addresses_;             // into the table, by BufferId
   std::vector<BufferId> given_;  // the buffers whose addresses come with each call
+  std::vector<std::pair<BufferId, size_t>> large_outputs_;
   Context context_;
 };
 
 class CpuRoutine : public Routine {
  public:
-  CpuRoutine(const stage::Segment& segment, std::vector<Memory> constants, int threads)
-      : segment_(segment), weights_(std::make_shared<Weights>(std::move(constants), threads)) {
+  CpuRoutine(const Plan& plan, const stage::Segment& segment, std::vector<Memory> constants, int threads)
+      : plan_(plan), segment_(segment), weights_(std::make_shared<Weights>(std::move(constants), threads)) {
     // Each weight goes after the last step that packs it, so that they are never all held twice.
     std::vector<int> readers(weights_->count());
     for (const Step& step : segment.steps) {
@@ -116,14 +128,23 @@ class CpuRoutine : public Routine {
         if (--readers[buffer] == 0) weights_->drop(buffer);
       }
     }
+    weights_->keep_copies();
   }
 
   std::unique_ptr<Launcher> bind(const SymbolValues& sizes, Addresses /*addresses*/,
                                  Stream /*stream*/) const override {
-    return std::make_unique<CpuLauncher>(segment_.steps, sizes, weights_);
+    auto launcher = std::make_unique<CpuLauncher>(segment_.steps, sizes, weights_);
+    for (const BufferId output : plan_.outputs) {
+      const Type& type = plan_.buffers[output].type;
+      // The size of an output that a later segment writes may not be known yet.
+      const Expr count = substitute(count_of(type.shape), {sizes.begin(), sizes.end()});
+      if (count.is_constant()) launcher->expect_output(output, count.value() * size_of(type.dtype));
+    }
+    return launcher;
   }
 
  private:
+  const Plan& plan_;
   const stage::Segment& segment_;
   std::shared_ptr<Weights> weights_;
 };
@@ -155,9 +176,9 @@ class CpuBackend : public Backend {
         .run(addresses, nullptr);
   }
 
-  std::unique_ptr<Routine> compile(const Plan& /*plan*/, const stage::Segment& segment,
+  std::unique_ptr<Routine> compile(const Plan& plan, const stage::Segment& segment,
                                    std::vector<Memory> constants) override {
-    return std::make_unique<CpuRoutine>(segment, std::move(constants), threads_);
+    return std::make_unique<CpuRoutine>(plan, segment, std::move(constants), threads_);
   }
 
  private:

@@ -26,22 +26,34 @@ void pack_panels(const Matrix& matrix, const char* from, char* to) {
   }
 }
 
+void prefer_huge_pages(void* block, size_t size) {
+  const size_t skipped = -reinterpret_cast<uintptr_t>(block) % huge_page;
+  if (size < skipped + huge_page) return;
+  madvise(static_cast<char*>(block) + skipped, (size - skipped) / huge_page * huge_page, MADV_HUGEPAGE);
+}
+
 Memory allocate_pages(size_t size) {
-  constexpr int64_t huge_page = 2 << 20;
   if (size < huge_page) return allocate_host(size);
   // Pages that are never touched cost nothing, so the slack for alignment is free.
   const Memory block = allocate_host(size + huge_page);
   char* start = static_cast<char*>(block.get());
   start += -reinterpret_cast<uintptr_t>(start) % huge_page;
-  madvise(start, size, MADV_HUGEPAGE);  // only a hint
+  prefer_huge_pages(start, size);
   return {block, start};
+}
+
+void Weights::keep_copies() {
+  for (const auto& [key, copy] : copies_) kept_.push_back(copy);
+  is_compiled_ = true;
 }
 
 Memory Weights::share(kernel::BufferId buffer, const Sizes& key, const std::function<Memory()>& make) {
   const std::lock_guard lock(mutex_);
   Memory& copy = copies_[{buffer, key}];
   if (!copy) copy = make();
-  return copy;
+  Memory result = copy;
+  if (is_compiled_) std::erase_if(copies_, [](const auto& entry) { return entry.second.use_count() <= 1; });
+  return result;
 }
 
 Memory Weights::packed(kernel::BufferId buffer, const Matrix& matrix, const Sizes& offsets) {

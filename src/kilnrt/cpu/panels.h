@@ -24,6 +24,9 @@ void pack_panel(const Matrix& matrix, const char* from, int64_t column, int64_t 
 void pack_panels(const Matrix& matrix, const char* from, char* to);
 int64_t packed_size(const Matrix& matrix);
 
+constexpr size_t huge_page = 2 << 20;
+// A hint, for the huge pages that lie wholly within the block.
+void prefer_huge_pages(void* block, size_t size);
 // Like allocate_host, but asks for huge pages when the block is large.
 Memory allocate_pages(size_t size);
 
@@ -39,7 +42,9 @@ class Weights {
   size_t count() const { return constants_.size(); }
   void drop(kernel::BufferId buffer) { constants_[buffer] = nullptr; }
 
-  // What `make` gives, the first time that this key is asked for.
+  // The copies made so far last as long as the routine. Later ones last while a launcher uses them.
+  void keep_copies();
+  // What `make` gives, unless there is a copy with this key already.
   Memory share(kernel::BufferId buffer, const Sizes& key, const std::function<Memory()>& make);
   // The matrices that start at these byte offsets of a buffer, packed one after another. Null unless
   // the buffer is constant.
@@ -51,6 +56,8 @@ class Weights {
   std::vector<Memory> constants_;
   std::mutex mutex_;
   std::map<std::pair<kernel::BufferId, Sizes>, Memory> copies_;
+  std::vector<Memory> kept_;
+  bool is_compiled_ = false;
 };
 
 // The matrices that start at `offsets`, in bytes.
