@@ -1,5 +1,6 @@
 """From a module and its inputs to an ExportedProgram."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -89,7 +90,7 @@ def export(
                 # Unnamed dimensions let tracing find out which of them must be equal.
                 dynamic = torch.export.Dim.DYNAMIC
                 shapes[tensor] = {
-                    axis: dynamic(min=low, max=max(high, 2)) for axis, (low, high) in axes.items()
+                    axis: dynamic(min=low, max=max(high, 3)) for axis, (low, high) in axes.items()
                 }
             return tensor
         if isinstance(leaf, torch.Tensor):
@@ -104,17 +105,28 @@ def export(
         if dynamic_shapes is not None:
             raise InputError("give ranges of shapes either as kilnrt.Input or as dynamic_shapes, not as both")
         dynamic_shapes = shapes.dynamic_shapes(model, args, kwargs)
-    with torch.no_grad(), shapes_alone():
+    with torch.no_grad(), shapes_alone(), _plain_pooling_sizes():
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
-    _keep_minimums(program, arguments)
+    _keep_small_bounds(program, arguments)
     return program
 
 
-def _keep_minimums(program: Any, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> None:
-    """A program's minimum size of 2 lets 1 through, because tracing writes 2 for both."""
+def _plain_pooling_sizes() -> Any:
+    """PyTorch 2.11 works out a pool's size in a way that fixes the input's remainder by the stride."""
+    from unittest import mock
+
+    return mock.patch("torch._meta_registrations.div_rtn", operator.floordiv, create=True)
+
+
+def _keep_small_bounds(program: Any, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> None:
+    """Tracing writes a minimum of 2 for 1 as well, and needs a maximum of 3 to see that a size varies."""
     args, kwargs = arguments
     names = program.module_call_graph[0].signature.forward_arg_names or []
     for name, value in [*zip(names, args, strict=False), *kwargs.items()]:
         if isinstance(value, Input) and name in program.graph_signature.user_inputs:
-            axes = [axis for axis, (low, _) in value.dynamic_axes().items() if low == 2]
-            program._guards_code += [f"L[{name!r}].size()[{axis}] >= 2" for axis in axes]
+            for axis, (low, high) in value.dynamic_axes().items():
+                size = f"L[{name!r}].size()[{axis}]"
+                if low == 2:
+                    program._guards_code.append(f"{size} >= 2")
+                if high < 3:
+                    program._guards_code.append(f"{size} <= {high}")
