@@ -10,36 +10,13 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from saved_model import Model, export
 from torch import nn, randn
 
 import kilnrt
-from harness import assert_close, copies_on, torch_device
+from harness import ROOT, assert_close, copies_on, torch_device
 
 GRAPH, INDEX = "models/model.json", "data/weights/model_weights_config.json"
-
-
-class Model(nn.Module):
-    """Has weights that are tied, transposed, offset, expanded, empty and absent from the state dict."""
-
-    def __init__(self, device="cpu"):
-        super().__init__()
-        generator = torch.Generator().manual_seed(0)
-        table, matrix = (randn(6, 6, generator=generator).to(device) for _ in range(2))
-        self.table = self.tied = nn.Parameter(table)
-        self.turned = nn.Parameter(matrix.T)
-        self.register_buffer("corner", table[1:, 2::2])
-        self.register_buffer("wide", matrix[3].clone().expand(2, 6), persistent=False)
-        self.register_buffer("nothing", torch.zeros(0, device=device))
-        self.scale = torch.tensor(1.5, dtype=torch.bfloat16, device=device)
-
-    def forward(self, x):
-        y = (x @ self.table @ self.turned).relu_() @ self.tied + self.wide.sum(0)
-        return torch.cat([y * self.scale, self.nothing]), self.corner * x.mean()
-
-
-def export(device="cpu"):
-    example = (randn(3, 6, device=device),)
-    return torch.export.export(Model(device), example, dynamic_shapes=({0: torch.export.Dim("n", max=9)},))
 
 
 def check(path, device="cpu"):
@@ -90,6 +67,11 @@ def test_exported_on_either_device(decomposed, device, tmp_path):
     torch.export.save(program.run_decompositions() if decomposed else program, tmp_path / "model.pt2")
     for target in {device, "cpu"}:
         check(tmp_path / "model.pt2", target)
+
+
+@pytest.mark.parametrize("version", ["2.9", "2.16"])
+def test_saved_by_other_versions(version, device):
+    check(ROOT / f"tests/data/torch-{version}.pt2", device)
 
 
 @pytest.mark.parametrize("folder", ["", "my files/été/model/"])
