@@ -45,6 +45,18 @@ def _serialize_graph(program: Any) -> Any:
         operands = enumerate(map(serializer.serialize_input, tree_leaves(args)))
         return [schema.NamedArgument(f"operand{index}", operand) for index, operand in operands]
 
+    serialize_input = serializer.serialize_input
+
+    def serialize_any_input(argument: Any, *rest: Any) -> Any:
+        # Nor for a loop that carries both integers and tensors. The reader lets a list's items differ.
+        try:
+            return serialize_input(argument, *rest)
+        except serialize.SerializeError:
+            if not isinstance(argument, list | tuple):
+                raise
+            return schema.Argument.create(as_sym_ints=[serialize_input(item) for item in argument])
+
+    serializer.serialize_input = serialize_any_input
     serializer.serialize_argument_spec = serialize_any_argument
     serializer.serialize_sym_op_inputs = serialize_operands
     module = program.graph_module

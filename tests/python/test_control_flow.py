@@ -26,6 +26,11 @@ def prefix(x, length):
     return x[:count] * 2, torch.arange(count, device=x.device), count + 1
 
 
+def cut(x, at):
+    k = at[0].item()
+    return x[:k] * 2, x[k:] * 2, x.select(0, k), x.tensor_split(at.cpu())
+
+
 def size_arithmetic(x):
     n = x.shape[0]
     sizes = n // 3, -n % 4, n**2, torch.sym_max(n, 5), math.trunc(n / 4), math.trunc(n * 0.7), n << 2
@@ -66,6 +71,7 @@ ONES = torch.ones(3)
 @cases(
     Case("masks", masked, randn(3, 4), randn(3, 4), more=[(-torch.ones(3, 4), torch.zeros(3, 4))]),
     Case("item", prefix, randn(5), tensor(3), more=[(randn(5), tensor(0)), (randn(5), tensor(5))]),
+    Case("cut", cut, randn(6, 2), tensor([2, 4]), more=[(randn(6, 2), tensor([-1, 9]))]),
     Case("float_item", lambda x: (x / x.max().item(), x.min().item()), randn(4)),
     Case("size_arithmetic", size_arithmetic, randn(7), dynamic=ANY_LENGTH, more=[(randn(90),), (randn(2),)]),
     Case("cond", nested_branches, ONES, ONES, more=[(ONES, -ONES), (-ONES, ONES)]),
@@ -83,6 +89,11 @@ ONES = torch.ones(3)
         more=[(-ONES,)],
     ),
     Case("while_loop", halve_until_small, randn(5) * 99, tensor(1.0), more=[(randn(5), tensor(50.0))]),
+    Case(
+        "counted_loop",
+        lambda x: torch.while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, x * 2 + i), (0, x)),
+        ONES,
+    ),
     Case("regions", Regions(), randn(3, 4)),
 )
 def test_matches_eager(case, device):
@@ -159,6 +170,17 @@ def test_nested_keyword_scalar_and_none(device):
     assert got["rest"] == want["rest"]
     with pytest.raises(kilnrt.InputError, match="scale"):
         compiled(*args, **kwargs | {"scale": 2.0})
+
+
+def test_every_size_in_a_declared_range(device):
+    model = nn.Sequential(nn.Conv2d(1, 2, 3, 2, 1), nn.MaxPool2d(3, 2, 1), nn.Conv2d(2, 2, 3, 2, 1)).eval()
+    shapes = kilnrt.Input(min_shape=(1, 1, 4, 8), opt_shape=(2, 1, 32, 32), max_shape=(2, 1, 40, 40))
+    compiled = kilnrt.compile(model, [shapes], device=device, require_full_compilation=True)
+    for height in 4, 9, 10, 11, 40:
+        x = randn(1, 1, height, 48 - max(height, 8))
+        assert_close(compiled(copies_on(device, x)), model(x))
+    with pytest.raises(kilnrt.InputError, match="<= 2"):
+        compiled(copies_on(device, randn(3, 1, 8, 8)))
 
 
 def test_derived_sizes(device):

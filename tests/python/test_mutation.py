@@ -102,6 +102,13 @@ def fill_tail(x, y):
     x[-1, 0] = y.shape[1]
 
 
+def write_to_selection(x):
+    rows = x[x[:, 0] > 0].t().contiguous()
+    rows.reshape(-1).mul_(2)
+    rows.t().reshape(-1).mul_(3)
+    return rows
+
+
 def bits(x):
     y = x + 1
     y.view(torch.int32).bitwise_and_(0x7FFFFFFF)
@@ -119,6 +126,7 @@ SIGNS = tensor([[1.0, -2, 3], [-1, 2, 3], [4, 5, -6]])
     Case("shape_in_place", shape_in_place, randn(2, 3)),
     Case("indices", assign, randn(3, 4, 5), tensor([2, 0]), tensor([-1, 1]), randn(2, 4)),
     Case("masks", assign_masked, SIGNS, randn(2, 3), more=[(SIGNS.flip(1), randn(2, 3))]),
+    Case("size_from_data", write_to_selection, SIGNS),
     Case("bits", bits, randn(6)),
     Case(
         "dynamic",

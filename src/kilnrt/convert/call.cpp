@@ -233,10 +233,15 @@ Call Call::with_self(Value self) const {
   return copy;
 }
 
-Call Call::with_tensors(const std::function<Value(Value)>& change, std::optional<DType> result) const {
+Call Call::with_tensors(const std::function<Value(Value)>& change) const {
   Call copy = *this;
   change_tensors(copy.arguments_, change);
-  copy.result_dtype_ = result;
+  return copy;
+}
+
+Call Call::with_result(DType dtype) const {
+  Call copy = *this;
+  copy.result_dtype_ = dtype;
   return copy;
 }
 

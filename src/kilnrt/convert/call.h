@@ -98,8 +98,9 @@ class Call {
 
   // The same call with another first argument, which may belong to another network.
   Call with_self(Value self) const;
-  // The same call with `change` applied to each tensor argument. It gives `result` for result_dtype.
-  Call with_tensors(const std::function<Value(Value)>& change, std::optional<DType> result) const;
+  // The same call with `change` applied to each tensor argument, or with another result_dtype().
+  Call with_tensors(const std::function<Value(Value)>& change) const;
+  Call with_result(DType dtype) const;
   // The name of an argument that was never asked for, if there is one.
   std::optional<std::string> unread() const;
 

@@ -50,8 +50,13 @@ struct Nested {
       if (!inputs[i].value) continue;
       inputs[i].value = input(*network, "", inputs[i].value.type());
       if (inputs[i].kind != Datum::Kind::tensor) continue;
-      const auto meta = graph.values.find(graph.inputs.at(i).text);
-      inputs[i] = scope.own(inputs[i].value, meta == graph.values.end() ? nullptr : &meta->second);
+      const auto found = graph.values.find(graph.inputs.at(i).text);
+      const aten::Meta* meta = found == graph.values.end() ? nullptr : &found->second;
+      if (meta != nullptr && meta->kind == aten::Meta::Kind::integer) {
+        inputs[i] = scope.settle(size_from(inputs[i].value), meta->value);
+      } else {
+        inputs[i] = scope.own(inputs[i].value, meta);
+      }
     }
     for (const Datum& output : scope.run(graph, inputs)) {
       network->outputs.push_back(value_of(*network, output, output.element_type()));
@@ -135,8 +140,10 @@ bool is_random(const Network& network) {
 
 Datum loop(const Call& c) {
   Data operands = c.at(2).items;
-  for (const Datum& carried : operands) {
-    refuse_unless(carried.kind == Datum::Kind::tensor, "a loop can carry only tensors");
+  for (Datum& carried : operands) {
+    // An integer goes round the loop as a tensor, and each turn reads it back.
+    if (carried.kind == Datum::Kind::integer) carried = size_value(c.network(), carried.integer);
+    refuse_unless(carried.kind == Datum::Kind::tensor, "a loop can carry only tensors and integers");
   }
   operands.insert(operands.end(), c.at(3).items.begin(), c.at(3).items.end());
   const Nested condition(c, graph_at(c, 0), operands), body(c, graph_at(c, 1), operands);

@@ -185,8 +185,7 @@ Datum recorded_integer(const Call& c) {
   c.ignore({"self", "dim"});
   const aten::Meta* meta = c.recorded_result();
   const std::optional<Expr> value = meta != nullptr ? c.scope().known(meta->value) : std::nullopt;
-  if (!value) refuse("the graph does not record its value");
-  return *value;
+  return value ? Datum(*value) : Datum();
 }
 
 Datum is_contiguous(const Call& c) {

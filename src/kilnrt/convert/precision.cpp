@@ -20,7 +20,8 @@ NameSet set_of(const char* words) {
 // These always run in the half type.
 const NameSet& products() {
   static const NameSet names = set_of(
-      "linear matmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d convolution _convolution conv_transpose1d "
+      "linear matmul mm bmm addmm baddbmm einsum tensordot _grouped_mm grouped_mm_fallback "
+"conv1d conv2d conv3d convolution _convolution conv_transpose1d "
       "conv_transpose2d conv_transpose3d scaled_dot_product_attention _scaled_dot_product_flash_attention "
       "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_efficient_attention "
       "_scaled_dot_product_cudnn_attention");
@@ -41,7 +42,6 @@ const NameSet& followers() {
 // "add" of "aten.add_.Tensor".
 std::string_view operator_of(const Call& call) {
   std::string_view name = call.node().target;
-  if (!name.starts_with("aten.")) return {};
   name.remove_prefix(name.find('.') + 1);
   name = name.substr(0, name.find('.'));
   return name.ends_with('_') ? name.substr(0, name.size() - 1) : name;
@@ -81,7 +81,7 @@ Datum convert_autocast(const Row& row, const Call& call) {
     }
   }
   const auto change = [dtype](Value x) { return is_half(x.dtype()) || x.dtype() == DType::f32 ? cast(x, dtype) : x; };
-  return row.convert(call.with_tensors(change, {}));
+  return row.convert(call.with_tensors(change));
 }
 
 Datum convert_narrowed(const Row& row, const Call& call, DType narrow) {
@@ -90,12 +90,15 @@ Datum convert_narrowed(const Row& row, const Call& call, DType narrow) {
   if (!gives(call, DType::f32) || !(is_product || follows)) return row.convert(call);
 
   const Value mask = call.has("attn_mask") ? call.tensor("attn_mask") : call.optional_tensor("attn_bias");
-  const auto change = [&](Value x) {
+  std::set<DType> seen;
+  const Call changed = call.with_tensors([&](Value x) {
     x = seen_through(x, narrow);
-    if (!is_product || x.dtype() != DType::f32) return x;
-    return x == mask ? narrow_mask(x, narrow) : cast(x, narrow);
-  };
-  Datum result = row.convert(call.with_tensors(change, is_product ? std::optional(narrow) : std::nullopt));
+    if (is_product && x.dtype() == DType::f32) x = x == mask ? narrow_mask(x, narrow) : cast(x, narrow);
+    seen.insert(x.dtype());
+    return x;
+  });
+  const bool all_narrow = seen.contains(narrow) && !seen.contains(DType::f32);
+  Datum result = row.convert(all_narrow ? changed.with_result(narrow) : changed);
   const auto restore = [narrow](Datum& datum) {
     if (datum.value && datum.value.dtype() == narrow) datum.value = widen(datum.value);
   };

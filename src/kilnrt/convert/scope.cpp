@@ -51,6 +51,19 @@ Datum item_of(const Datum& result, size_t index) {
   return index < result.items.size() ? result.items[index] : Datum();
 }
 
+// Tracing asserts things of numbers that only eager has, such as where a slice starts in memory.
+// Arithmetic on these has no result either, and the assertions fall away.
+bool computes_with_unknown(const aten::Node& node, const Names& names) {
+  const bool on_numbers = node.target.starts_with("_operator.") ||
+                          node.target.starts_with("aten._assert_scalar.") ||
+                          node.target.starts_with("aten.sym_constrain_range");
+  return on_numbers && std::ranges::any_of(node.arguments, [&](const auto& named) {
+           const auto found = names.find(named.second.text);
+           return named.second.kind == Argument::Kind::name && found != names.end() &&
+                  found->second.kind == Datum::Kind::none;
+         });
+}
+
 // `x`, with sizes that are known to be equal to its own.
 Value restate(Value x, const Shape& shape) {
   for (int axis = 0; axis < x.rank(); ++axis) {
@@ -197,7 +210,7 @@ Datum Scope::result(const Match& match, const std::shared_ptr<const Call>& call,
     const Datum& source = of_list ? call->at(0).items.at(index) : call->at(0);
     const auto view = [row = match.row, call, index, of_list, old = source.value,
                        shape = datum.value.shape()](Value parent) {
-      const Call again = of_list ? call->with_tensors([&](Value x) { return x == old ? parent : x; }, {})
+      const Call again = of_list ? call->with_tensors([&](Value x) { return x == old ? parent : x; })
                                  : call->with_self(parent);
       return restate(item_of(row->convert(again), index).value, shape);
     };
@@ -229,6 +242,10 @@ bool Scope::is_mistraced(const Argument& argument, const aten::Graph& graph) con
 
 void Scope::convert(const aten::Node& node, const Match& match, const aten::Graph& graph, Names& names) {
   refuse_unless(match.row != nullptr, "there is no converter for it");
+  if (computes_with_unknown(node, names)) {
+    for (const Argument& result : node.results) names[result.text] = {};
+    return;
+  }
   std::vector<Datum> arguments;
   arguments.reserve(node.arguments.size());
   for (const auto& [name, argument] : node.arguments) arguments.push_back(look_up(argument, graph, names));

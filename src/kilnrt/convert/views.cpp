@@ -301,7 +301,12 @@ Values tensor_split(const Call& c, int axis) {
     for (int64_t i = 0; i < count; ++i) sizes.push_back(floordiv(total + count - 1 - i, count));
     return split_at(x, axis, sizes);
   }
-  const Shape edges = Shape{0} + c.sizes("indices") + Shape{total};
+  Shape edges = Shape{0} + c.sizes("indices", Shape());
+  if (const Value given = c.optional_tensor("tensor_indices_or_sections")) {
+    refuse_unless(given.rank() == 1, "the number of parts depends on data");
+    for (int64_t i = 0; i < given.size(0).value(); ++i) edges.push_back(size_from(pick(given, 0, i)));
+  }
+  edges.push_back(total);
   for (size_t i = 1; i < edges.size(); ++i) parts.push_back(between(x, axis, edges[i - 1], edges[i]));
   return parts;
 }

@@ -24,7 +24,7 @@ const std::map<int64_t, DType> dtypes = {
 using Names = std::map<int64_t, std::string>;
 const Names other_dtypes = {
     {9, "complex32"},      {10, "complex64"},   {11, "complex128"},      {28, "uint16"},
-    {29, "float8_e4m3fn"}, {30, "float8_e5m2"}, {31, "float8_e4m3fnuz"}, {32, "float8_e5m2fnuz"},
+    {29, "float8_e4m3fn"}, {30, "float8_e5m2"}, {31, "float8_e4m3fnuz"}, {32, "float8_e5m2fnuz"}, {33, "float8_e8m0fnu"}, {34, "uint32"}, {35, "uint64"},
 };
 const Names layouts = {{1, "sparse_coo"}, {2, "sparse_csr"}, {3, "sparse_csc"}, {4, "sparse_bsr"},
                        {5, "sparse_bsc"}, {6, "mkldnn"},     {7, "strided"}};
@@ -114,6 +114,16 @@ std::string source_of(std::string_view trace) {
   return source;
 }
 
+// A stride has Max(1, n) for a size n that may be 0. Without it, strides are plain products of sizes.
+void assume_not_empty(Formula& stride) {
+  for (Formula& operand : stride.operands) assume_not_empty(operand);
+  if (stride.text != "Max" || stride.operands.size() != 2) return;
+  const std::vector<Formula>& first = stride.operands[0].operands;
+  if (stride.operands[0].text == "Integer" && first.size() == 1 && first[0].number == Scalar(1)) {
+    stride = Formula(stride.operands[1]);
+  }
+}
+
 class GraphReader {
  public:
   explicit GraphReader(const Json& ranges) : ranges_(ranges) {}
@@ -159,13 +169,14 @@ class GraphReader {
     return symbols_[name] = Expr::symbol(name, range);
   }
 
-  Meta::Size size(const Json& json) {
+  Meta::Size size(const Json& json, bool is_stride = false) {
     const auto& [tag, value] = chosen(json);
     if (tag == "as_int") return integer(value);
     const std::string& source = text(value.at("expr_str"));
-    const auto [entry, is_new] = sizes_.try_emplace(source);
+    const auto [entry, is_new] = sizes_.try_emplace({source, is_stride});
     if (!is_new) return entry->second;
-    if (const auto formula = parse_formula(source)) {
+    if (auto formula = parse_formula(source)) {
+      if (is_stride) assume_not_empty(*formula);
       entry->second = size_in(*formula, [this](const std::string& name) { return symbol(name); });
     }
     return entry->second;
@@ -180,7 +191,7 @@ class GraphReader {
       require<FormatError>(!read || !read->is_constant() || read->value() >= 0, "a size is negative");
       meta.sizes.push_back(read);
     }
-    for (const Json& item : list(json.at("strides"))) meta.strides.push_back(size(item));
+    for (const Json& item : list(json.at("strides"))) meta.strides.push_back(size(item, true));
     meta.strides.resize(rank);
 
     if (const auto found = dtypes.find(integer(json.at("dtype"))); found != dtypes.end()) {
@@ -252,7 +263,7 @@ class GraphReader {
 
   const Json& ranges_;
   std::map<std::string, Expr> symbols_;
-  std::map<std::string, Meta::Size> sizes_;
+  std::map<std::pair<std::string, bool>, Meta::Size> sizes_;
   size_t nodes_ = 0;
 };
 
