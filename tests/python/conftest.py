@@ -57,8 +57,10 @@ def pytest_collection_modifyitems(config, items):
     kept = [item for item in kept if device_of(item) == "cuda" or not item.get_closest_marker("gpu")]
     if not config.getoption("slow"):
         kept = [item for item in kept if not item.get_closest_marker("slow")]
-    if (count := config.getoption("sample")) is not None and count < len(kept):
-        kept = [kept[index] for index in sorted(random.Random(0).sample(range(len(kept)), count))]
+    if (count := config.getoption("sample")) is not None:
+        # By a hash of the name, so that adding tests leaves most of the sample as it was.
+        chosen = set(sorted(kept, key=lambda item: random.Random(item.nodeid).random())[:count])
+        kept = [item for item in kept if item in chosen]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
 
