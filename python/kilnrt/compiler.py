@@ -134,7 +134,7 @@ def build_engine(
         threads=torch.get_num_threads(),
     )
     engine = Engine(_build(program, options), habits, (program.call_spec.in_spec, program.call_spec.out_spec))
-    _tune(engine, leaves)
+    _tune(engine, leaves or tree_leaves(program.example_inputs))
     return CompiledModule(engine)
 
 

@@ -108,8 +108,14 @@ void build(const Arguments& arguments) {
   static_cast<void>(AtomicFile(arguments.output));
 
   const auto start = std::chrono::steady_clock::now();
-  const std::unique_ptr<Engine> engine = open_engine(arguments);
-  if (!arguments.shapes.empty()) engine->prepare(views_of(choose_shapes(*engine, arguments.shapes)));
+  const std::unique_ptr<Engine> engine = open_engine(arguments, [&](Engine& built) {
+    try {
+      built.prepare(views_of(choose_shapes(built, arguments.shapes)));
+    } catch (const InputError&) {
+      // The smallest sizes were only a guess.
+      if (!arguments.shapes.empty()) throw;
+    }
+  });
   save(*engine, arguments.output);
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   const Json json = {{"file", arguments.output},

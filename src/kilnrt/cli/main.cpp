@@ -41,7 +41,7 @@ void add_shapes(CLI::App* command, Arguments& arguments, const char* description
 void add_commands(CLI::App& app, Arguments& arguments) {
   CLI::App* command = add_command(app, arguments, "build", "Compile a model and save its engine", build);
   command->add_option("-o,--output", arguments.output, "The .kiln file to write")->required();
-  add_shapes(command, arguments, "Tune a dynamic input for this shape; once for each input");
+  add_shapes(command, arguments, "The shape to tune a dynamic input for. By default the smallest");
 
   command = add_command(app, arguments, "run", "Run a model on .npy files", run);
   command->add_option("INPUT", arguments.inputs, "One .npy file for each input, in order");

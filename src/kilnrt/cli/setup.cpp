@@ -97,7 +97,7 @@ std::map<size_t, std::vector<int64_t>> parse_shapes(const std::vector<Port>& por
 
 }  // namespace
 
-std::unique_ptr<Engine> open_engine(const Arguments& arguments) {
+std::unique_ptr<Engine> open_engine(const Arguments& arguments, const std::function<void(Engine&)>& tune) {
   LoadOptions options{.thorough_tuning = arguments.thorough, .threads = arguments.threads};
   if (!arguments.device.empty()) options.device = Device::parse(arguments.device);
   if (!arguments.precision.empty()) options.precision = parse_precision(arguments.precision);
@@ -105,10 +105,14 @@ std::unique_ptr<Engine> open_engine(const Arguments& arguments) {
     options.tf32_matmul = arguments.tf32 == "all";
     options.tf32_convolution = arguments.tf32 != "none";
   }
-  if (arguments.quiet) return load(arguments.model, options);
-  Ticker ticker;
-  options.progress = [&](std::string_view part) { ticker.set(part); };
-  return load(arguments.model, options);
+  std::optional<Ticker> ticker;
+  if (!arguments.quiet) {
+    ticker.emplace();
+    options.progress = [&](std::string_view part) { ticker->set(part); };
+  }
+  std::unique_ptr<Engine> engine = load(arguments.model, options);
+  if (tune) tune(*engine);
+  return engine;
 }
 
 std::vector<HostTensor> read_inputs(const Engine& engine, const std::vector<std::string>& paths) {

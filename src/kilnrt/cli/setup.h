@@ -6,8 +6,9 @@
 
 namespace kilnrt::cli {
 
-// Shows progress on the standard error, if loading takes long.
-std::unique_ptr<Engine> open_engine(const Arguments& arguments);
+// Shows progress on the standard error, if loading and `tune` take long.
+std::unique_ptr<Engine> open_engine(const Arguments& arguments,
+                                    const std::function<void(Engine&)>& tune = {});
 
 std::vector<HostTensor> read_inputs(const Engine& engine, const std::vector<std::string>& paths);
 
