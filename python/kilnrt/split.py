@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils._pytree import tree_structure
 
 from .coverage import is_plain
-from .partition import Partitioner, Piece, ancestors, aten, reads_strides, symbols_of
+from .partition import Partitioner, Piece, ancestors, aten, reads_strides, sizes_of
 
 
 def with_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
@@ -40,20 +40,12 @@ def _argument(node: Node) -> Any:
     return kinds.get(type(node.meta["val"]), specs.TensorArgument)(node.name)
 
 
-def _admit_few_results(graph: Graph, ranges: dict[Any, Any]) -> dict[Any, Any]:
-    """torchvision's nms claims to keep 2 boxes at least, only to spare tracing the cases of 0 and 1.
-
-    Erases the assertions of that claim from the graph, and gives the symbols' true ranges.
-    """
-    ranges = dict(ranges)
-    for node in graph.nodes:
-        if getattr(node.target, "namespace", "") == "torchvision":
-            for symbol in symbols_of(node) & node.meta.get("unbacked_bindings", {}).keys() & ranges.keys():
-                ranges[symbol] = type(ranges[symbol])(0, ranges[symbol].upper)
-                for check in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
-                    if f" {symbol} >= 2 " in check.args[1]:
-                        graph.erase_node(check)
-    return ranges
+def _admit_few_boxes(graph: Graph) -> None:
+    """Erases the false claim that nms keeps 2 boxes at least. The native reader does so within an engine."""
+    counts = [size for n in graph.nodes if str(n.target) == "torchvision.nms.default" for size in sizes_of(n)]
+    for check in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+        if any(f" {count} >= 2 " in check.args[1] for count in counts):
+            graph.erase_node(check)
 
 
 def _add_input(graph: Graph, name: str, value: Any) -> Node:
@@ -74,7 +66,7 @@ class Split:
         self.copies: dict[Node, Node] = {}
         outputs = self.graph.graph_copy(program.graph, self.copies)
         self.graph.output((*outputs, *(self.copies[node] for node in watched)))
-        self.ranges = _admit_few_results(self.graph, program.range_constraints)
+        _admit_few_boxes(self.graph)
 
         signature = program.graph_signature
         self.specs = dict(zip(self.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
@@ -142,7 +134,7 @@ class Split:
             graph=graph,
             graph_signature=signature,
             state_dict={name: x for name, x in self.program.state_dict.items() if name in names},
-            range_constraints=self.ranges,
+            range_constraints=self.program.range_constraints,
             module_call_graph=[ModuleCallEntry("", call)],
             constants={name: x for name, x in self.program.constants.items() if name in names},
         )

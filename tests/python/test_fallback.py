@@ -121,7 +121,10 @@ def test_random_graphs_need_no_more_engines_than_their_longest_alternation(seed,
     assert len(compiled.engines) == max(paths)[0]
 
 
-def test_torchvision_operators(device):
+@pytest.mark.parametrize(
+    "left", [[], ["torchvision::nms", "torchvision::roi_align"]], ids=["converted", "left"]
+)
+def test_torchvision_operators(left, device):
     ops = pytest.importorskip("torchvision").ops
 
     def model(features, corners, scores):
@@ -129,8 +132,10 @@ def test_torchvision_operators(device):
         kept = boxes[ops.nms(boxes, scores.sigmoid(), 0.3)]
         return ops.roi_align(features.relu(), [kept], 2).mean((2, 3))
 
+    # Of the crowded boxes, only one is kept.
     calls = [(randn(1, 3, 12, 12), torch.rand(10, 2) * spread, randn(10)) for spread in (8, 1)]
-    assert_matches_eager(model, *calls[0], more=calls[1:], device=device, require_full_compilation=False)
+    settings = {"torch_executed_ops": left, "require_full_compilation": False}
+    assert_matches_eager(model, *calls[0], more=calls[1:], device=device, **settings)
 
 
 def test_pieces_share_memory_and_the_callers_stream(device):

@@ -23,8 +23,9 @@ const std::map<int64_t, DType> dtypes = {
 
 using Names = std::map<int64_t, std::string>;
 const Names other_dtypes = {
-    {9, "complex32"},      {10, "complex64"},   {11, "complex128"},      {28, "uint16"},
-    {29, "float8_e4m3fn"}, {30, "float8_e5m2"}, {31, "float8_e4m3fnuz"}, {32, "float8_e5m2fnuz"}, {33, "float8_e8m0fnu"}, {34, "uint32"}, {35, "uint64"},
+    {9, "complex32"},       {10, "complex64"},   {11, "complex128"},      {28, "uint16"},
+    {29, "float8_e4m3fn"},  {30, "float8_e5m2"}, {31, "float8_e4m3fnuz"}, {32, "float8_e5m2fnuz"},
+    {33, "float8_e8m0fnu"}, {34, "uint32"},      {35, "uint64"},
 };
 const Names layouts = {{1, "sparse_coo"}, {2, "sparse_csr"}, {3, "sparse_csc"}, {4, "sparse_bsr"},
                        {5, "sparse_bsc"}, {6, "mkldnn"},     {7, "strided"}};
@@ -34,12 +35,12 @@ const Names memory_formats = {
 // The members of PyTorch's Argument union that are lists, with the member that each item would be.
 // An empty one means that the items are unions themselves.
 const std::map<std::string, std::string> list_items = {
-    {"as_tensors", "as_tensor"},         {"as_ints", "as_int"},
-    {"as_floats", "as_float"},           {"as_strings", "as_string"},
-    {"as_bools", "as_bool"},             {"as_sym_ints", ""},
-    {"as_sym_bools", ""},                {"as_sym_floats", ""},
-    {"as_optional_tensors", ""},         {"as_nested_tensors", "as_tensors"},
-    {"as_int_lists", "as_ints"},         {"as_float_lists", "as_floats"},
+    {"as_tensors", "as_tensor"}, {"as_ints", "as_int"},
+    {"as_floats", "as_float"},   {"as_strings", "as_string"},
+    {"as_bools", "as_bool"},     {"as_sym_ints", ""},
+    {"as_sym_bools", ""},        {"as_sym_floats", ""},
+    {"as_optional_tensors", ""}, {"as_nested_tensors", "as_tensors"},
+    {"as_int_lists", "as_ints"}, {"as_float_lists", "as_floats"},
 };
 
 const Json& list(const Json& json) {
@@ -61,7 +62,8 @@ int64_t integer(const Json& json) {
 
 double real(const Json& json) {
   if (!json.is_string()) return json.get<double>();
-  const std::map<std::string, double> named = {{"Infinity", HUGE_VAL}, {"-Infinity", -HUGE_VAL}, {"NaN", NAN}};
+  const std::map<std::string, double> named = {
+      {"Infinity", HUGE_VAL}, {"-Infinity", -HUGE_VAL}, {"NaN", NAN}};
   const auto found = named.find(text(json));
   require<FormatError>(found != named.end(), "a number was expected, but there is a string");
   return found->second;
@@ -124,6 +126,22 @@ void assume_not_empty(Formula& stride) {
   }
 }
 
+// torchvision's nms claims to keep 2 boxes at least, only to spare tracing the cases of 0 and 1.
+// This makes the assertions of that claim hold.
+void admit_few_boxes(Graph& graph) {
+  for (const Node& nms : graph.nodes) {
+    if (nms.target != "torchvision.nms.default" || nms.results.empty()) continue;
+    const auto kept = graph.values.find(nms.results[0].text);
+    if (kept == graph.values.end() || kept->second.sizes.empty() || !kept->second.sizes[0]) continue;
+    const std::string claim = str(" ", *kept->second.sizes[0], " >= 2 ");
+    for (Node& node : graph.nodes) {
+      if (node.target != "aten._assert_scalar.default" || node.arguments.size() != 2) continue;
+      if (node.arguments[1].second.text.find(claim) == std::string::npos) continue;
+      node.arguments[0].second = {.kind = Argument::Kind::boolean, .number = 1};
+    }
+  }
+}
+
 class GraphReader {
  public:
   explicit GraphReader(const Json& ranges) : ranges_(ranges) {}
@@ -146,6 +164,7 @@ class GraphReader {
     for (const auto& item : optional(json, "sym_float_values").items()) {
       result.values[item.key()] = {.kind = Meta::Kind::real};
     }
+    admit_few_boxes(result);
     return result;
   }
 
@@ -164,7 +183,8 @@ class GraphReader {
     bound("min_val", range.min);
     bound("max_val", range.max);
     // Tracing takes every size to be 2 or more, yet PyTorch runs the program on a size of 1.
-    if (from_inputs && range.min == 2) range.min = 1;
+    // One that depends on data may be 0 as well, unless the graph asserts otherwise.
+    if (range.min == 2) range.min = from_inputs ? 1 : 0;
     require<FormatError>(range.min <= range.max, "the range of ", name, " is empty");
     return symbols_[name] = Expr::symbol(name, range);
   }
@@ -185,7 +205,8 @@ class GraphReader {
   Meta tensor(const Json& json) {
     Meta meta{.offset = size(json.at("storage_offset")), .device = text(json.at("device").at("type"))};
     const size_t rank = list(json.at("sizes")).size();
-    require<FormatError>(rank <= limits::rank, "a tensor has rank ", rank, ", and the limit is ", limits::rank);
+    require<FormatError>(rank <= limits::rank, "a tensor has rank ", rank, ", and the limit is ",
+                         limits::rank);
     for (const Json& item : json.at("sizes")) {
       const Meta::Size read = size(item);
       require<FormatError>(!read || !read->is_constant() || read->value() >= 0, "a size is negative");
@@ -211,14 +232,16 @@ class GraphReader {
   }
 
   Argument argument(const std::string& tag, const Json& value, int depth) {
-    require<FormatError>(++depth <= limits::nesting, "the nesting is deeper than ", limits::nesting, ", the limit");
+    require<FormatError>(++depth <= limits::nesting, "the nesting is deeper than ", limits::nesting,
+                         ", the limit");
     const auto worded = [](Kind kind, std::string words) { return Argument{kind, std::move(words)}; };
     if (const auto item_tag = list_items.find(tag); item_tag != list_items.end()) {
       Argument result{.kind = Kind::list};
       for (const Json& item : list(value)) result.items.push_back(argument(item_tag->second, item, depth));
       return result;
     }
-    if (tag.empty() || tag.starts_with("as_sym_") || tag == "as_optional_tensor") return argument(value, depth);
+    if (tag.empty() || tag.starts_with("as_sym_") || tag == "as_optional_tensor")
+      return argument(value, depth);
     if (tag == "as_none") return {};
     if (tag == "as_tensor") return worded(Kind::name, text(value.at("name")));
     if (tag == "as_name") return worded(Kind::name, text(value));
@@ -294,9 +317,11 @@ Program program_of(const Json& json) {
 
   const Json& inputs = list(module.at("signature").at("input_specs"));
   const Json& outputs = list(module.at("signature").at("output_specs"));
-  require<FormatError>(inputs.size() == program.graph.inputs.size() && outputs.size() == program.graph.outputs.size(),
-                       "its signature does not fit its graph");
-  for (size_t i = 0; i < inputs.size(); ++i) program.inputs.push_back(input_of(inputs[i], program.graph.inputs[i]));
+  require<FormatError>(
+      inputs.size() == program.graph.inputs.size() && outputs.size() == program.graph.outputs.size(),
+      "its signature does not fit its graph");
+  for (size_t i = 0; i < inputs.size(); ++i)
+    program.inputs.push_back(input_of(inputs[i], program.graph.inputs[i]));
   for (const Json& output : outputs) program.outputs.push_back(output_of(output));
 
   const Json& call = module.at("module_call_graph").at(0).at("signature");
@@ -311,7 +336,8 @@ Program program_of(const Json& json) {
 std::vector<Payload> payloads_of(const Json& json) {
   std::vector<Payload> payloads;
   for (const auto& [name, entry] : members(json.at("config"))) {
-    Payload payload{.weight = {.name = name}, .file = text(entry.at("path_name")), .pickled = entry.at("use_pickle")};
+    Payload payload{
+        .weight = {.name = name}, .file = text(entry.at("path_name")), .pickled = entry.at("use_pickle")};
     if (!payload.pickled) {
       const Json& meta = entry.at("tensor_meta");
       const auto dtype = dtypes.find(integer(meta.at("dtype")));
@@ -319,7 +345,8 @@ std::vector<Payload> payloads_of(const Json& json) {
       HostWeight& weight = payload.weight;
       weight.dtype = dtype->second;
       for (const Json& size : list(meta.at("sizes"))) weight.sizes.push_back(integer(size.at("as_int")));
-      for (const Json& stride : list(meta.at("strides"))) weight.strides.push_back(integer(stride.at("as_int")));
+      for (const Json& stride : list(meta.at("strides")))
+        weight.strides.push_back(integer(stride.at("as_int")));
       payload.offset = integer(meta.at("storage_offset").at("as_int"));
     }
     payloads.push_back(std::move(payload));
