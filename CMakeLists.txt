@@ -46,6 +46,7 @@ include(cmake/cuda.cmake)
 kilnrt_stage(runtime USES nlohmann_json::nlohmann_json)
 kilnrt_stage(capi USES nlohmann_json::nlohmann_json)
 target_compile_definitions(kilnrt_capi PRIVATE KILNRT_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(src/kilnrt/capi/hash.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/kilnrt/cli/*.cpp)
 add_executable(kilnrt_cli ${cli_sources})

@@ -5,6 +5,7 @@ whatever Dynamo's suppress_errors says.
 """
 
 import copy
+import ctypes
 import functools
 import threading
 import warnings
@@ -19,7 +20,13 @@ from . import compat, compiler
 from .aliases import peel_aliases, traced
 from .coverage import functional, training_operators
 from .errors import Error, InputError
+from .native import library
 from .tracing import export
+
+Watcher = Callable[[torch.Tensor], object]
+
+library.kilnrt_hash.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+library.kilnrt_hash.restype = ctypes.c_uint64
 
 
 def backend(
@@ -38,18 +45,19 @@ def _fail(error: Error, *inputs: Any) -> None:
 
 
 def _prepare(graph: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Callable[..., Any]:
-    freeze = settings.pop("freeze_weights", False)
+    freeze = settings.pop("freeze_weights", None)
     _check_gradients(inputs)
     if not any(map(is_traceable_wrapper_subclass, inputs)):
-        weights = {i for i, node in enumerate(_placeholders(graph)) if freeze and _is_weight(node)}
-        return _CompiledGraph(graph, settings, weights).run
+        weights = [index for index, node in enumerate(_placeholders(graph)) if _is_weight(node)]
+        watchers = {index: watch for index in weights if (watch := _watcher(inputs[index], freeze))}
+        return _CompiledGraph(graph, settings, watchers).run
 
     # AOTAutograd spells out subclasses such as DTensor as plain tensors and collectives.
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.aot_autograd import make_boxed_func
 
     def build(plain: GraphModule, _: Any) -> Any:
-        return make_boxed_func(_CompiledGraph(plain, settings, set()).run)
+        return make_boxed_func(_CompiledGraph(plain, settings, {}).run)
 
     with torch.no_grad():
         return aot_autograd(fw_compiler=build)(graph, inputs)
@@ -75,7 +83,27 @@ def _placeholders(module: GraphModule) -> list[Node]:
 
 def _is_weight(node: Node) -> bool:
     is_static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-    return bool(is_static) or isinstance(traced(node), torch.nn.Parameter)
+    return (is_static or isinstance(traced(node), torch.nn.Parameter)) and not _dynamic_axes(traced(node))
+
+
+def _watcher(weight: torch.Tensor, freeze: bool | None) -> Watcher | None:
+    """How a change to the weight will be noticed, if it is to be frozen."""
+    if freeze is False or weight.layout != torch.strided:
+        return None
+    if freeze and not weight.is_inference():  # which has no version
+        return _by_version
+    return _by_contents if weight.is_cpu else None
+
+
+def _by_version(weight: torch.Tensor) -> object:
+    """Free, but blind to writes through `weight.data`."""
+    return weight.data_ptr(), weight._version
+
+
+def _by_contents(weight: torch.Tensor) -> object:
+    """Reads the weight, which costs far less than packing it again. A GPU would have to be waited for."""
+    last = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    return library.kilnrt_hash(weight.data_ptr(), (last + 1) * weight.element_size() if weight.numel() else 0)
 
 
 def _dynamic_axes(value: Any) -> list[int]:
@@ -133,7 +161,7 @@ def _bind(module: GraphModule, fixed: dict[int, Any]) -> GraphModule:
 class _CompiledGraph:
     """Dynamo's guards decide which calls come here, so one engine serves all but the cases noted below."""
 
-    def __init__(self, graph: GraphModule, settings: dict[str, Any], weights: set[int]) -> None:
+    def __init__(self, graph: GraphModule, settings: dict[str, Any], watchers: dict[int, Watcher]) -> None:
         self._settings = settings
         self._body, self._tail = peel_aliases(graph)
         _read_sizes_from_tensors(self._body)
@@ -141,9 +169,9 @@ class _CompiledGraph:
         self._used = [index for index, node in enumerate(_placeholders(self._body)) if node.users]
         self._traced = [traced(node) for node in _placeholders(self._body)]
         self._integers = [index for index in self._used if isinstance(self._traced[index], torch.SymInt)]
-        self._weights = weights.intersection(self._used)
-        # Of each frozen weight: a view that keeps its address from reuse, that address, and its version.
-        self._frozen: dict[int, tuple[torch.Tensor, int, int]] = {}
+        self._watchers = {index: watchers[index] for index in self._used if index in watchers}
+        # Of each frozen weight: what its watcher saw, and a view that keeps its address from reuse.
+        self._frozen: dict[int, tuple[object, torch.Tensor]] = {}
         self._engines: dict[tuple[int, ...], tuple[Any, list[int]]] = {}  # each with the inputs that it takes
         self._lock = threading.Lock()
 
@@ -160,28 +188,20 @@ class _CompiledGraph:
 
     def _thaw_changed(self, inputs: Sequence[Any]) -> None:
         """A weight that has changed once is an ordinary input from then on."""
-        changed = [
-            index
-            for index, (_, address, version) in self._frozen.items()
-            if inputs[index].data_ptr() != address or inputs[index]._version != version
-        ]
+        changed = [i for i, (seen, _) in self._frozen.items() if self._watchers[i](inputs[i]) != seen]
         for index in changed:
-            self._weights.remove(index)
-            del self._frozen[index]
+            del self._watchers[index], self._frozen[index]
             self._engines.clear()
 
     def _build(self, inputs: Sequence[Any]) -> tuple[Any, list[int]]:
-        # Inference tensors have no version to watch.
-        self._weights = {index for index in self._weights if not inputs[index].is_inference()}
         program, taken = self._export(inputs)
-        if self._weights and (written := functional(program).graph_signature.buffers_to_mutate.values()):
-            self._weights -= {int(name.removeprefix("weight_")) for name in written}
+        if self._watchers and (written := functional(program).graph_signature.buffers_to_mutate.values()):
+            for name in written:
+                del self._watchers[int(name.removeprefix("weight_"))]
             program, taken = self._export(inputs)
         if training := training_operators(program):
             warnings.warn(f"the model is in training mode, for {training}: call model.eval()", stacklevel=1)
-        self._frozen = {
-            i: (inputs[i].detach(), inputs[i].data_ptr(), inputs[i]._version) for i in self._weights
-        }
+        self._frozen = {i: (watch(inputs[i]), inputs[i].detach()) for i, watch in self._watchers.items()}
 
         settings = dict(self._settings)
         if dryrun := settings.pop("dryrun", False):
@@ -195,7 +215,7 @@ class _CompiledGraph:
         for index in self._used:
             if index in self._integers and inputs[index] >= 2:
                 shapes[index] = automatic
-            elif isinstance(inputs[index], torch.Tensor) and index not in self._weights:
+            elif isinstance(inputs[index], torch.Tensor) and index not in self._watchers:
                 shapes[index] = dict.fromkeys(_dynamic_axes(self._traced[index]), automatic)
         fixed = {i: value if i in self._used else None for i, value in enumerate(inputs) if i not in shapes}
         examples = [inputs[i] if i in self._integers else inputs[i].detach() for i in shapes]

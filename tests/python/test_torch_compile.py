@@ -74,7 +74,7 @@ def assign(weight):
     weight.data = torch.randn_like(weight)
 
 
-@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("freeze", [None, False, True])
 def test_weights_that_change(freeze, device, builds):
     model, x = convolutional(device), randn(1, 3, 5, 5)
     fast = compiled(model, device, freeze_weights=freeze)
@@ -83,12 +83,15 @@ def test_weights_that_change(freeze, device, builds):
         lambda: model[0].weight.mul_(2),
         lambda: model[1].running_mean.add_(0.5),
         lambda: assign(model[0].bias),
-        lambda: model[0].weight.data.neg_(),
     ]
+    if not freeze:
+        changes.append(lambda: model[1].weight.data[-1].neg_())
     for change in changes:
         change()
         check(model, fast, device, x)
-    assert [len(engine.info["inputs"]) for engine in builds] == ([1, 2, 3, 4] if freeze else [7])
+    is_frozen = freeze or (freeze is None and device != "cuda")
+    want = list(range(1, len(changes) + 1)) if is_frozen else [7]
+    assert [len(engine.info["inputs"]) for engine in builds] == want
 
 
 @pytest.mark.parametrize("freeze", [False, True])
