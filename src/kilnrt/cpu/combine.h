@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "kilnrt/network/functions.h"
 
 namespace kilnrt::cpu {
@@ -13,9 +15,9 @@ T combine(Fn fn, T a, T b) {
     case Fn::mul:
       return static_cast<T>(a * b);
     case Fn::min:
-      return a < b || a != a ? a : b;
+      return a < b || std::isnan(a) ? a : b;
     default:
-      return a > b || a != a ? a : b;
+      return a > b || std::isnan(a) ? a : b;
   }
 }
 

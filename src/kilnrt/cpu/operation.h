@@ -1,12 +1,19 @@
 // What every kind of step becomes once its sizes are known, and how it uses threads.
 #pragma once
 
-#include <omp.h>
-
 #include <algorithm>
 #include <memory>
 
 #include "kilnrt/plan/backend.h"
+
+// What is needed of <omp.h>, which clang-tidy has no copy of and cannot read GCC's.
+extern "C" {
+int omp_get_thread_num() noexcept;
+int omp_get_num_threads() noexcept;
+int omp_get_max_threads() noexcept;
+int omp_get_num_procs() noexcept;
+void omp_set_num_threads(int count) noexcept;
+}
 
 namespace kilnrt::cpu {
 

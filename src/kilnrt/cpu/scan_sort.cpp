@@ -70,7 +70,7 @@ class SortOperation : public Operation {
   // Integers in the order of the values, with NaN last and the two zeros equal.
   static int64_t key_of(T value) {
     if constexpr (std::is_floating_point_v<T>) {
-      if (value != value) return INT64_MAX;
+      if (std::isnan(value)) return INT64_MAX;
       const auto bits = std::bit_cast<int64_t>(static_cast<double>(value));
       return bits < 0 ? -(bits & INT64_MAX) : bits;
     } else {

@@ -68,7 +68,7 @@ const Held* TileBuilder::recall(int level, kernel::NodeId id) const {
 
 Held TileBuilder::new_register(DType dtype, Span span, int level) {
   // Narrow rows touch, so that a tile can be walked as one row. Wide ones start on a cache line.
-  const int64_t width = tiling.width < 32 ? tiling.width : round_up(tiling.width, 16);
+  const int64_t width = tiling.width < 12 ? tiling.width : round_up(tiling.width, 16);
   const int size = size_of(dtype);
   program_.registers.push_back({span, size, span == along_both ? width * size : span == along_y ? size : 0});
   return {register_count() - 1, dtype, span, level};

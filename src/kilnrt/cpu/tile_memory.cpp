@@ -13,6 +13,11 @@ const T* row_of(const Tile& tile, int64_t row) {
   return reinterpret_cast<const T*>(tile.data + row * tile.pitch);
 }
 
+Grid grid_of(const Tile& tile, int size, int64_t row, int64_t column) {
+  const int64_t step = tile.repeated ? 0 : size;
+  return {tile.data + row * tile.pitch + column * step, tile.pitch, step};
+}
+
 // The positions below `count` that lie within all the bounds.
 struct Interval {
   Interval(const std::vector<Term>& bounds, const Tile* tiles, int64_t count) : end(count), size(count) {
@@ -72,6 +77,23 @@ class Region {
     }
   }
 
+  // Reads four-byte elements into `out` in one go, if all rows have the same offsets and mask.
+  bool gather_rows(const Tile& out) const {
+    const auto is_shared = [&](RegisterId id) { return id == none || tiles_[id].pitch == 0; };
+    if (access_.size != 4 || rows_.size < 4 || access_.offsets == none || !is_shared(access_.offsets) ||
+        !is_shared(access_.mask) || access_.row_offsets != none)
+      return false;
+    const Gather gather = primitives().gather(access_.combine ? &*access_.combine : nullptr);
+    if (!gather) return false;
+    for_blocks([&](int64_t row, int64_t column, int64_t height, int64_t width) {
+      const int32_t* mask =
+          access_.mask == none ? nullptr : row_of<int32_t>(tiles_[access_.mask], 0) + column;
+      gather(grid_of(out, 4, row, column), grid(row, column),
+             row_of<int64_t>(tiles_[access_.offsets], 0) + column, mask, height, width);
+    });
+    return true;
+  }
+
   // Calls visit(element in the buffer, element in `tile`) for all that the mask leaves, in order.
   template <typename T, typename Visit>
   void for_elements(const Tile& tile, const Visit& visit) const {
@@ -112,11 +134,6 @@ class Region {
   char* origin_;
   Interval rows_, columns_;
 };
-
-Grid grid_of(const Tile& tile, int size, int64_t row, int64_t column) {
-  const int64_t step = tile.repeated ? 0 : size;
-  return {tile.data + row * tile.pitch + column * step, tile.pitch, step};
-}
 
 template <typename T>
 void merge(const Region& region, const Tile& value, Fn fn) {
@@ -173,6 +190,7 @@ void load_tile(const Access& access, char* origin, const Tile* tiles, Tile& out,
     move(access.size, grid_of(out, access.size, 0, 0), {tiles[access.fill].data, 0, 0}, touching ? 1 : rows,
          touching ? rows * columns : columns);
   }
+  if (region.gather_rows(out)) return;
   if (region.is_scattered()) {
     return region.for_raw_elements(out, [](auto& memory, auto& value) { value = memory; });
   }
@@ -184,6 +202,7 @@ void load_tile(const Access& access, char* origin, const Tile* tiles, Tile& out,
 void merge_tile(const Access& access, char* origin, const Tile* tiles, const Tile& out, int64_t rows,
                 int64_t columns) {
   const Region region(access, origin, tiles, rows, columns);
+  if (region.gather_rows(out)) return;
   if (!region.is_scattered() && (access.stride == 1 || access.stride == 2)) {
     const Merge merge_block = primitives().merge(*access.combine);
     region.for_blocks([&](int64_t row, int64_t column, int64_t height, int64_t width) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kilnrt/cpu/operation.h"
+#include "kilnrt/cpu/simd/primitives.h"
 
 namespace kilnrt::cpu {
 
@@ -178,9 +179,12 @@ class Chooser {
     if (x != none) {
       const int parallel = static_cast<int>(kernel_.axes.size());
       const int64_t extent = axes_.extent(x);
-      int64_t elements = tile_elements, widest = tile_elements;
+      // A short kernel has few values in use at once, so each can be larger.
+      const int64_t usual = kernel_.nodes.size() <= 20 ? 2 * tile_elements : tile_elements;
+      int64_t elements = usual, widest = usual;
       // A pooling window has little in use but its result, and more indices to work out for each tile.
-      if (is_window_ && x < parallel && y < parallel) elements = 4 * tile_elements;
+      if (is_window_ && x < parallel && y < parallel) elements = 3 * tile_elements;
+
       if (y != none && std::ranges::any_of(work_, [&](const Work& work) { return transposes(work, x, y); })) {
         elements = 2 * tile_elements;
         widest = std::max<int64_t>(64, elements / axes_.extent(y));
@@ -190,7 +194,7 @@ class Chooser {
       }
       // A row that lies whole in one tile is computed once, however many passes read it.
       const bool is_row = x >= parallel && x < parallel + kernel_.row.size();
-      if (is_row && passes_ > 1 && extent <= longest_kept_row && widest == tile_elements) widest = extent;
+      if (is_row && passes_ > 1 && extent <= longest_kept_row && widest == usual) widest = extent;
       tiling.width = even_step(extent, widest, model_lanes);
       if (y != none) {
         const int64_t tallest = std::max<int64_t>(1, elements / tiling.width);
@@ -226,8 +230,11 @@ class Chooser {
       double element = stride == irregular ? 3 : std::abs(stride) > model_lanes ? 2.5 : 1.2;
       if (stride == 0 || stride == 1) element = 0.06;
       if (stride == 2) element = 0.12;
+      // Offsets that many rows share are worked out once, and may become a permutation of vectors.
+      if (stride == irregular && rows >= 16 && work.strides[tiling.y] != irregular)
+        element = primitives().gather(nullptr) ? 0.1 : 1.5;
       if (rows > 2 && transposes(work, tiling.x, tiling.y)) {
-        element = 0.3 * static_cast<double>(round_up(rows, model_lanes)) / static_cast<double>(rows);
+        element = 0.4 * static_cast<double>(round_up(rows, model_lanes)) / static_cast<double>(rows);
       }
       row += element * static_cast<double>(columns);
       // Short rows that lie apart defeat the processor's prefetcher.

@@ -9,6 +9,7 @@ using Halves = Vector<uint16_t, lanes>;
 using Words = Vector<uint32_t>;
 
 constexpr auto same = [](auto x) { return x; };
+constexpr auto replace = [](auto /*old*/, auto given) { return given; };
 
 template <typename To>
 constexpr auto converted = [](auto x) { return convert_to<To>(x); };
@@ -121,11 +122,53 @@ void merge(Grid to, Grid from, int64_t rows, int64_t columns) {
                                     : merge_vectors<F, 2>(to, from, rows, columns);
 }
 
+#if KILNRT_VECTOR_BYTES == 64
+// Resampling and adaptive pooling pick elements that lie close together. Permuting the four vectors
+// that hold them is several times faster than the gather instruction.
+template <auto F>
+void gather(Grid to, Grid from, const int64_t* offsets, const int32_t* mask, int64_t rows, int64_t columns) {
+  for (int64_t column = 0; column < columns; column += lanes) {
+    int64_t places[lanes] = {}, low = INT64_MAX, high = INT64_MIN;
+    uint32_t active = 0;
+    for (int i = 0; i < smaller(lanes, columns - column); ++i) {
+      if (mask && !mask[column + i]) continue;
+      places[i] = offsets[column + i] + (column + i) * (from.step / 4);
+      low = smaller(low, places[i]);
+      high = high > places[i] ? high : places[i];
+      active |= 1U << i;
+    }
+    if (active == 0) continue;
+    const bool is_near = high - low < 4 * lanes;
+    const uint64_t reach = is_near ? _bzhi_u64(~0ULL, high - low + 1) : 0;
+    const auto picks = convert_to<int32_t>(load<Vector<int64_t, lanes>>(places) - low);
+    for (int64_t row = 0; row < rows; ++row) {
+      const auto* in = reinterpret_cast<const float*>(from.data + row * from.pitch);
+      float* out = reinterpret_cast<float*>(to.data + row * to.pitch) + column;
+      if (!is_near) {
+        for (uint32_t left = active; left != 0; left &= left - 1) {
+          const int i = __builtin_ctz(left);
+          out[i] = F(out[i], in[places[i]]);
+        }
+        continue;
+      }
+      const auto part = [&](int i) {
+        return _mm512_maskz_loadu_ps(reach >> (i * lanes), in + low + i * lanes);
+      };
+      const auto pair = [&](int i) -> Floats {
+        return _mm512_permutex2var_ps(part(i), bits_as<__m512i>(picks), part(i + 1));
+      };
+      const Floats picked = picks < 2 * lanes ? pair(0) : pair(2);
+      _mm512_mask_storeu_ps(out, active, F(Floats(_mm512_maskz_loadu_ps(active, out)), picked));
+    }
+  }
+}
+#endif
+
 template <typename T>
 void move_typed(Grid to, Grid from, int64_t rows, int64_t columns) {
   constexpr int64_t size = sizeof(T);
   if (size == 4 && to.step == size && (from.step == size || from.step == 2 * size)) {
-    return merge<[](Floats /*old*/, Floats given) { return given; }>(to, from, rows, columns);
+    return merge<replace>(to, from, rows, columns);
   }
   if (to.step == size && (from.step == size || from.step == 0)) {
     map_vectors<same, 1, T>({{to.data, to.pitch}, {{from.data, from.pitch, from.step == 0}}, rows, columns});
@@ -191,6 +234,14 @@ Primitive find_round_to(DType half) {
 }
 
 Merge find_merge(Fn fn) { return fn == Fn::add ? merge<add> : fn == Fn::max ? merge<maximum> : nullptr; }
+
+Gather find_gather([[maybe_unused]] const Fn* fn) {
+#if KILNRT_VECTOR_BYTES == 64
+  return !fn ? gather<replace> : *fn == Fn::add ? gather<add> : gather<maximum>;
+#else
+  return nullptr;
+#endif
+}
 
 Primitive find_copy(int size) {
   switch (size) {

@@ -32,6 +32,10 @@ struct Grid {
 // Folds `from` into `to`, in float32. The step of `to` is one element, and that of `from` one or two.
 using Merge = void (*)(Grid to, Grid from, int64_t rows, int64_t columns);
 
+// As Merge, for elements that lie at `offsets` in every row of `from`. Columns where `mask` is 0 are skipped.
+using Gather = void (*)(Grid to, Grid from, const int64_t* offsets, const int32_t* mask, int64_t rows,
+                        int64_t columns);
+
 // Where sums go: c = clamp(sums + c + bias + addend), each part of which is optional. NaN stays NaN.
 struct Sink {
   float* c;
@@ -93,7 +97,8 @@ struct Primitives {
   Primitive (*fold_rows)(Fn fn, DType type);
   Primitive (*fold_columns)(Fn fn, DType type);
   void (*move)(int size, Grid to, Grid from, int64_t rows, int64_t columns);
-  Merge (*merge)(Fn fn);  // null unless it is add or max
+  Merge (*merge)(Fn fn);           // null unless it is add or max
+  Gather (*gather)(const Fn* fn);  // without a function it copies; null if there is no fast way
   void (*multiply)(const Block& block);
   void (*sweep)(const Sweep& sweep);
   // Winograd's F(2x2, 3x3). The first turns 4x4 pixels into [16, channels]. The second turns tiles of

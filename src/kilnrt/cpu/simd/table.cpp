@@ -18,6 +18,7 @@ extern const Primitives table = {
     .fold_columns = find_fold_columns,
     .move = move,
     .merge = find_merge,
+    .gather = find_gather,
     .multiply = multiply,
     .sweep = sweep,
     .transform_input = transform_input,

@@ -180,13 +180,13 @@ constexpr auto minimum = []<typename V>(V a, V b) -> V {
 #if KILNRT_VECTOR_BYTES == 64
   if constexpr (std::is_same_v<V, Floats>) return _mm512_mask_min_ps(a, _mm512_cmpord_ps_mask(a, a), a, b);
 #endif
-  return a != a ? a : (a < b ? a : b);
+  return a != a ? a : (a < b ? a : b);  // NOLINT(misc-redundant-expression)
 };
 constexpr auto maximum = []<typename V>(V a, V b) -> V {
 #if KILNRT_VECTOR_BYTES == 64
   if constexpr (std::is_same_v<V, Floats>) return _mm512_mask_max_ps(a, _mm512_cmpord_ps_mask(a, a), a, b);
 #endif
-  return a != a ? a : (a > b ? a : b);
+  return a != a ? a : (a > b ? a : b);  // NOLINT(misc-redundant-expression)
 };
 constexpr auto add = [](auto a, auto b) { return a + b; };
 
@@ -337,6 +337,7 @@ Primitive find_fold_rows(Fn fn, DType type);
 Primitive find_fold_columns(Fn fn, DType type);
 void move(int size, Grid to, Grid from, int64_t rows, int64_t columns);
 Merge find_merge(Fn fn);
+Gather find_gather(const Fn* fn);
 void multiply(const Block& block);
 void sweep(const Sweep& sweep);
 void transform_input(const float* const* pixels, int64_t channels, float* out);
