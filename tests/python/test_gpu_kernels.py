@@ -193,3 +193,12 @@ def test_a_fused_relu_keeps_nan(layer, dtype):
 )
 def test_portable_kernels(case, device):
     case.check(device)
+
+
+@pytest.mark.emulated
+@cases(
+    Case("pooling", lambda x: F.max_pool2d(x, 3, 2, 1), torch.randn(1, 600, 16, 32).half()),
+    Case("shifted", lambda x: F.pad(x, (3, 5))[:, 1:-7] + x, torch.randn(3, 16)),
+)
+def test_lanes_share_the_packs_that_cover_them(case, device):
+    case.check(device)

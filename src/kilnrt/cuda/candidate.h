@@ -53,6 +53,9 @@ struct Launch {
   std::vector<TensorMap> maps = {};
   std::vector<kernel::BufferId> buffers = {};
   std::vector<int64_t> numbers = {};
+
+  // The last number makes the kernel work from the end of its data to the start.
+  void set_backwards(bool backwards) { numbers.back() = backwards ? 1 : 0; }
 };
 
 using LibraryCall = std::function<void(Addresses, Stream)>;

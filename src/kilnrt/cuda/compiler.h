@@ -1,4 +1,5 @@
-// Compiles generated kernels with NVRTC, which needs no GPU.
+// Compiles generated kernels with NVRTC, which needs no GPU. KILNRT_SOURCE_DIR names a folder for the
+// source of each kernel that is compiled.
 #pragma once
 
 #include "kilnrt/cuda/cache.h"

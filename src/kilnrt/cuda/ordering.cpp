@@ -74,4 +74,16 @@ std::vector<std::vector<int>> direct_predecessors(const std::vector<kernel::Step
   return result;
 }
 
+void alternate_directions(std::vector<Recipe>& recipes, const std::vector<std::vector<int>>& predecessors) {
+  std::vector<bool> backwards(recipes.size());
+  for (size_t i = 0; i < recipes.size(); ++i) {
+    backwards[i] = predecessors[i].empty() || backwards[predecessors[i][0]];
+    for (Action& action : recipes[i].actions) {
+      auto* launch = std::get_if<Launch>(&action);
+      backwards[i] = launch != nullptr && !backwards[i];
+      if (launch) launch->set_backwards(backwards[i]);
+    }
+  }
+}
+
 }  // namespace kilnrt::cuda

@@ -10,4 +10,8 @@ std::vector<std::vector<int>> direct_predecessors(const std::vector<kernel::Step
                                                   const std::vector<Recipe>& recipes, const Setting& setting,
                                                   Addresses addresses);
 
+// Makes each kernel start at the end of its data where the one before it stopped, which is the part
+// that the L2 cache still holds.
+void alternate_directions(std::vector<Recipe>& recipes, const std::vector<std::vector<int>>& predecessors);
+
 }  // namespace kilnrt::cuda

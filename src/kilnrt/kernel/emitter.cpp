@@ -16,7 +16,18 @@ bool is_modest(const Expr& e) {
          std::ranges::all_of(terms, [&](const Expr::Term& term) { return modest(term.coefficient); });
 }
 
+// Whether rounding the node to `half` would change nothing.
+bool fits_half(const std::vector<Node>& nodes, NodeId id, DType half, int depth = 0) {
+  const Node& node = nodes[id];
+  if (node.kind == Kind::literal) return node.value.to(half) == node.value;
+  if (node.kind != Kind::map || depth > 3) return false;
+  if (node.fn == Fn::cast) return nodes[node.args[0]].dtype == half;
+  const bool picks = node.fn == Fn::abs || node.fn == Fn::neg || node.fn == Fn::min || node.fn == Fn::max;
+  return picks && std::ranges::all_of(node.args, [&](NodeId arg) { return fits_half(nodes, arg, half, depth + 1); });
+}
+
 }  // namespace
+
 
 NodeId Emitter::add(Node node) {
   size_t hash = node.index.hash() + static_cast<size_t>(node.fn) * 31 + node.buffer;
@@ -71,6 +82,9 @@ NodeId Emitter::cast(NodeId x, DType to) {
   const bool undoes_widening = node.kind == Kind::map && node.fn == Fn::cast &&
                                nodes_[node.args[0]].dtype == to && arithmetic_type(to) == node.dtype;
   if (undoes_widening) return node.args[0];
+  const bool undoes_rounding = node.kind == Kind::map && node.fn == Fn::cast && is_half(node.dtype) &&
+                               nodes_[node.args[0]].dtype == to && fits_half(nodes_, node.args[0], node.dtype);
+  if (undoes_rounding) return node.args[0];
   return add({.kind = Kind::map, .dtype = to, .fn = Fn::cast, .args = {x}});
 }
 

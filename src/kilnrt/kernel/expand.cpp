@@ -1,6 +1,7 @@
 #include "kilnrt/kernel/expand.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 #include <utility>
 
@@ -118,6 +119,8 @@ Value widen_pixels(op::Convolution a, const Values& inputs, const Shape& result,
         take(pad_for(w, x, axis, result[axis]), axis, steps(0, w.stride) + steps(1, w.dilation)));
     weight = join_channels(unsqueeze(weight, axis));
   }
+  // Short pixels load fastest at a power of two.
+  if (x.size(1).value() < 4 * multiple) multiple = std::max(multiple, static_cast<int64_t>(std::bit_ceil<uint64_t>(x.size(1).value())));
   return convolve_like(a, pad_axis_to(x, 1, multiple, 0), pad_axis_to(weight, 1, multiple, 0), inputs,
                        result);
 }

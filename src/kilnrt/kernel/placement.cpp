@@ -22,12 +22,12 @@ bool is(Value x) {
 bool is_transparent(Value x) {
   const auto* map = x.as<op::Map>();
   if (map && map->fn == Fn::cast) return size_of(x.dtype()) > size_of(x->inputs[0].dtype());
-  return is<op::Reshape, op::Permute, op::Slice, op::Broadcast, op::Bind, op::Check>(x);
+  return is<op::Reshape, op::Permute, op::Slice, op::Broadcast, op::Pad, op::Bind, op::Check>(x);
 }
 
 bool is_simple(Value x) {
   const auto* map = x.as<op::Map>();
-  if (!map) return is<op::Literal, op::Size, op::Iota, op::Pad>(x) || is_transparent(x);
+  if (!map) return is<op::Literal, op::Size, op::Iota>(x) || is_transparent(x);
   return map->fn >= Fn::ceil && map->fn != Fn::pow && map->fn != Fn::atan2;
 }
 
@@ -36,7 +36,7 @@ bool rereads(Value user, size_t i, const Target& target) {
   if (is<op::Broadcast>(user)) return count_of(user.shape()) != count_of(user->inputs[0].shape());
   if (is<op::Convolution>(user)) return !stays_whole(*user, target);
   if (is<op::Pad>(user)) return i == 1;
-  if (is<op::Gather>(user)) return i == 0 || user->inputs[i].shape() != user.shape();
+  if (is<op::Gather>(user)) return !provably_at_most(count_of(user.shape()), count_of(user->inputs[i].shape()));
   const auto* pool = user.as<op::Pool>();
   if (!pool) return false;
   return pool->kind == op::Pool::Kind::argmax || std::ranges::any_of(pool->windows, [](const op::Window& w) {
@@ -116,7 +116,7 @@ std::vector<Placement> place(const Network& network, const Target& target) {
       uses[id].at_run_time |= own.at_run_time || !result[user->id].constant;
       const Axes order =
           is_transparent(user) ? order_behind(user, result[user->id].order) : order_for(user, i);
-      if (!order.empty()) result[id].order = order;
+      if (!order.empty() && user->inputs[i].rank() > 0) result[id].order = order;
     }
   }
 

@@ -13,13 +13,16 @@ using kernel::View;
 
 struct Tiling {
   int query_warps, key_warps, warp_keys;
+  int stages = 2;
   double cost = 0;
 
   int stage_keys() const { return key_warps * warp_keys; }
 };
 
+bool holds_all_keys(const Attention& a, const Tiling& t) { return provably_at_most(a.k.sizes[2], t.stages * t.stage_keys()); }
+
 int stages_of(const Attention& a, const Tiling& t) {
-  return provably_at_most(a.k.sizes[2], t.stage_keys()) ? 1 : 2;
+  return holds_all_keys(a, t) ? static_cast<int>(ceildiv(a.k.sizes[2].range().max, t.stage_keys()).value()) : t.stages;
 }
 
 int shared_bytes(const Attention& a, const Tiling& t) {
@@ -68,6 +71,8 @@ void define_mask(Source& source, const Attention& a) {
   const bool scales_first = adds || !(a.attributes.scale > 0);
   const auto number = [](double value) { return literal_text(value, DType::f32); };
   source.define("UNIT", number((scales_first ? 1 : a.attributes.scale) * std::numbers::log2e));
+  // A mask may add the lowest number there is, which cannot be scaled before it is subtracted.
+  source.define("SCORES_ARE_HUGE", scales_first || a.q.dtype == DType::bf16);
   const std::string score = scales_first ? "score * " + number(a.attributes.scale) : "score";
   source.line("using MaskPair = Pack<", a.mask ? stored_type(a.mask->dtype) : "bool", ", 2>;");
   source.line("DEVICE float masked(float score, MaskPair mask, int i) { return ",
@@ -104,7 +109,7 @@ Launch write(const Attention& a, const Tiling& t, const Setting& setting) {
       {"QUERY_WARPS", t.query_warps},
       {"KEY_WARPS", t.key_warps},
       {"WARP_KEYS", t.warp_keys},
-      {"STAGES", stages_of(a, t)},
+      {"STAGES", stages_of(a, t)}, {"AHEAD", stages_of(a, t) - (holds_all_keys(a, t) ? 0 : 1)},
       {"ALIGNED", is_aligned(a.q, 8) && is_aligned(a.k, 8) && is_aligned(a.v, 8)}};
   for (const auto& [macro, value] : values) source.define(macro, value);
   const std::pair<const char*, const View&> operands[] = {
@@ -131,8 +136,7 @@ bool suits_attention_kernel(const Layer& layer) {
 
 Candidates attention_candidates(const Attention& attention, const Setting& setting) {
   std::vector<Tiling> tilings = {{1, 4, 16}, {1, 4, 32}, {1, 8, 16}, {1, 8, 32}, {1, 4, 64}, {2, 4, 32},
-                                 {2, 2, 64}, {2, 4, 64}, {4, 2, 32}, {4, 2, 64}, {4, 1, 64}, {4, 1, 32},
-                                 {8, 1, 64}, {8, 1, 32}, {7, 1, 64}, {7, 1, 32}, {2, 1, 32}, {4, 1, 128}};
+                                 {2, 2, 64}, {2, 4, 64}, {4, 2, 32}, {4, 2, 64}, {4, 1, 64, 3}, {4, 1, 32, 4}, {8, 1, 64, 4}, {8, 1, 32, 4}, {7, 1, 64, 4}, {7, 1, 32, 7}, {2, 1, 32}};
   std::erase_if(tilings,
                 [&](const Tiling& t) { return shared_bytes(attention, t) > setting.gpu.shared_bytes; });
   for (Tiling& t : tilings) t.cost = estimate(attention, t, setting);

@@ -120,7 +120,7 @@ class LoopWriter {
     source_.line("KERNEL(", entry, ", ", g_.threads, ") {\nlet_next_kernel_start();\nwait_for_inputs();");
     source_.line("const int part = threadIdx.x ", g_.along_row ? str("% ", g_.parts) : str("/ ", groups),
                  ";");
-    source_.line("const I wanted = (I)blockIdx.x * ", groups, " + threadIdx.x ",
+    source_.line("const I wanted = (I)BLOCK *  ", groups, " + threadIdx.x ",
                  g_.along_row ? str("/ ", g_.parts) : str("% ", groups), ";");
     // Threads past the end repeat the last point where they have barriers to keep.
     source_.line("const bool exists = wanted < ", count, ";", g_.parts == 1 ? "\nif (!exists) return;" : "");
@@ -269,10 +269,14 @@ Candidates loop_candidates(const Kernel& kernel, const Setting& setting) {
     };
     const bool width_is_open =
         joined.row.empty() && (has(joined, Kind::loop) || std::ranges::any_of(joined.nodes, is_strided));
-    for (int width = guess.width / 2; width >= 1 && width_is_open; width /= 2)
+    for (int width = guess.width / 2; width >= (has(joined, Kind::loop) ? 1 : 4) && width_is_open; width /= 2)
       geometries.push_back({width, 1, guess.threads});
+    // With all of a short axis in one thread, divisions of its index are done by the compiler.
+    for (const int width : {16, 32}) {
+      if (width_is_open && joined.axes.back().extent() == width) geometries.push_back({width, 1, guess.threads});
+    }
     for (const int parts : {guess.parts / 2, guess.parts * 2}) {
-      if (joined.row.empty() || parts < 1 || parts > guess.threads) continue;
+      if (guess.along_row || joined.row.empty() || parts < 1 || parts > guess.threads) continue;
       geometries.push_back({guess.width, parts, guess.threads, guess.along_row});
     }
   }

@@ -23,16 +23,16 @@ bool complete(ProductTiling& t, const ProductSize& size, const Gpu& gpu) {
   const int registers =
       trades_registers ? 232 : 512 / static_cast<int>(divide_up(t.threads / 32 * int64_t{t.residents}, 4));
   if (sums + 56 > registers || steps < 2 * t.split - 1) return false;
-  if (t.split > 1 &&
-      (t.alternate || trades_registers || tiles * t.split > int64_t{gpu.processors} * t.residents))
-    return false;
+  // A cluster must lie within one group of processors, which leaves some of each group unused.
+  const int64_t usable = gpu.processors - (t.split > 2 ? 2 * t.split : 0);
+  if (t.split > 1 && (t.alternate || trades_registers || tiles * t.split > usable * t.residents)) return false;
 
   t.blocks = t.split > 1 ? tiles * t.split : std::min<int64_t>(tiles, int64_t{gpu.processors} * t.residents);
   if (t.alternate && tiles <= t.blocks) return false;
   if (t.residents > 2 && tiles <= int64_t{gpu.processors} * (t.residents - 1)) return false;
   t.chunk = t.tile_n % 64 == 0 && size.element_bytes == 2 ? 64 : t.tile_n % 32 == 0 ? 32 : 16;
   t.exchange_bytes = t.split > 1
-                         ? static_cast<int>(divide_up(t.tile_m, t.split)) * t.split * (t.tile_n + 8) * 4
+                         ? static_cast<int>(divide_up(t.tile_m, t.split) | 1) * t.split * t.tile_n * 4
                          : t.teams * 64 * (t.chunk + 8) * size.element_bytes;
   constexpr int reserved = 1024;  // by the system, for each block
   constexpr int barrier_bytes = 512;
@@ -63,7 +63,7 @@ double estimate(const ProductTiling& t, const ProductSize& size, const Gpu& gpu)
   const double main = steps * std::max(multiplying, loading);
   const double finishing =
       300 + area / t.split * (size.epilogue_cost + 4) / (t.alternate || t.teams == 1 ? 64 : 100);
-  const double joining = t.split > 1 ? 700 + area / 8 : 0;
+  const double joining = t.split > 1 ? 1300 + rounds * area / 2 : 0;
   const double overlapping = std::min<double>(rounds, t.residents * (t.alternate ? 2 : 1));
   const double each = std::max(main, (main + finishing) / overlapping);
   // A block that leaves no room for the next kernel's keeps that one's weights from loading early.

@@ -44,6 +44,7 @@ class ScalarWriter {
   std::string map_formula(const kernel::Node& node);
   void write_loop(kernel::NodeId id);
   void write_let(kernel::NodeId id);
+  bool write_span(kernel::NodeId id);
   std::string declare(kernel::NodeId id);
 
   Source& source_;
@@ -52,7 +53,7 @@ class ScalarWriter {
   int width_;
   std::vector<Shape> free_;
   std::vector<std::string> values_;
-  Shape wide_lets_;
+  Shape wide_lets_, unrolled_;
 };
 
 // "fn_add(a, b)" and the like.

@@ -127,6 +127,8 @@ Launch Source::finish(std::string entry, int64_t blocks, int threads, std::vecto
     launch.buffers.push_back(id);
   }
   for (size_t i = 0; i < numbers_.size(); ++i) head += str("i64 n", i, ";\n");
+  head += "i64 backwards;\n";
+  launch.numbers.push_back(0);
   launch.source = head + "};\n" + text_;
   return launch;
 }

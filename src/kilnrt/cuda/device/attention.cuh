@@ -126,7 +126,7 @@ DEVICE void attend(const Params& p, Running& state, const unsigned (&queries)[DE
 #pragma unroll
     for (int j = 0; j < WARP_KEYS / 4; ++j) {
       float& score = scores[j / 2][2 * r + j % 2];
-      score = exp2_of((score - base) * UNIT);
+      score = exp2_of(SCORES_ARE_HUGE ? (score - base) * UNIT : fmaf(score, UNIT, -base * UNIT));
       state.total[r] += score;
     }
   }
@@ -188,11 +188,12 @@ KERNEL(kilnrt_attention, THREADS) {
   const int key_warp = threadIdx.x / 32 / QUERY_WARPS;
   const unsigned query_blocks = (QUERIES + BLOCK_QUERIES - 1) / BLOCK_QUERIES;
   const int first_query = (query_blocks - 1 - blockIdx.x % query_blocks) * BLOCK_QUERIES;  // longest first
-  const int head = blockIdx.x / query_blocks % (unsigned)HEADS;
-  const int batch = blockIdx.x / query_blocks / (unsigned)HEADS;
+  const int head = BLOCK / query_blocks % (unsigned)HEADS;
+  const int batch = BLOCK / query_blocks / (unsigned)HEADS;
   const int query = first_query + 16 * query_warp;
   const int seen_keys = CAUSAL ? min((int)KEYS, first_query + BLOCK_QUERIES) : (int)KEYS;
   const auto copy_stage = [&](int key) {
+    if (key >= seen_keys) return;
     Element* to = stages + key / STAGE_KEYS % STAGES * STAGE_ELEMENTS;
     copy_rows<STAGE_KEYS, DEPTH, KEY_PITCH>(to, key, seen_keys,
                                             [&](int i) { return key_row(p, batch, head, i); });
@@ -203,7 +204,11 @@ KERNEL(kilnrt_attention, THREADS) {
   wait_for_inputs();
   copy_rows<BLOCK_QUERIES, DEPTH, KEY_PITCH>(memory, first_query, QUERIES,
                                              [&](int i) { return query_row(p, batch, head, i); });
-  if (seen_keys > 0) copy_stage(0);
+  #pragma unroll 1
+  for (int stage = 0; stage < AHEAD; ++stage) {
+    copy_stage(stage * STAGE_KEYS);
+    asm volatile("cp.async.commit_group;");
+  }
 
   Running state = {{MINUS_INFINITY, MINUS_INFINITY}};
   unsigned queries[DEPTH_16][4];
@@ -216,9 +221,10 @@ KERNEL(kilnrt_attention, THREADS) {
       const int row = min(query + lane / 4 + i % 2 * 8, (int)QUERIES - 1);
       masks[i / 2][i % 2] = mask_pair(p, batch, head, row, key + i / 2 * 8 + lane % 4 * 2);
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    asm volatile("cp.async.wait_group %0;" ::"n"(AHEAD - 1) : "memory");
     __syncthreads();
-    if (STAGES > 1 && start + STAGE_KEYS < seen_keys) copy_stage(start + STAGE_KEYS);
+    if (AHEAD < STAGES) copy_stage(start + AHEAD * STAGE_KEYS);
+    asm volatile("cp.async.commit_group;");
     if (start == 0) {
 #pragma unroll
       for (int d = 0; d < DEPTH_16; ++d) {

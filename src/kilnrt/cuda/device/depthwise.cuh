@@ -8,7 +8,7 @@ constexpr int SPAN_X = (TILE_X - 1) * STRIDE_X + (TAPS_X - 1) * DILATION_X + 1;
 KERNEL(kilnrt_depthwise, THREADS) {
   const U across = (OUT_X + TILE_X - 1) / TILE_X;
   const U down = (OUT_Y + TILE_Y - 1) / TILE_Y;
-  const U thread = (U)blockIdx.x * THREADS + threadIdx.x;
+  const U thread = (U)BLOCK * THREADS + threadIdx.x;
   const U tile = thread / (CHANNELS / WIDTH);
   const int channel = thread % (CHANNELS / WIDTH) * WIDTH;
   const I left = tile % across * TILE_X;

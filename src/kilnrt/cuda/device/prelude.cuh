@@ -78,6 +78,19 @@ DEVICE Pack<T, N> load_pack(const T* address, bool wanted = true) {
   return pack;
 }
 
+// COUNT packs from `start` on. One that lies outside the buffer is of no use, and any other stands in.
+template <typename T, int N, int COUNT>
+struct Span {
+  Pack<T, N> packs[COUNT];
+
+  template <typename Index>
+  DEVICE Span(const T* buffer, Index start, Index size) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) packs[i] = load_pack<N>(buffer + (start + i * N < 0 || start + i * N >= size ? 0 : start + i * N));
+  }
+  DEVICE T operator[](int i) const { return packs[i / N][i % N]; }
+};
+
 template <typename T, int N, typename From>
 DEVICE Pack<T, N> make_pack(const From* values) {
   if constexpr (is_half<T> && N > 1) {
@@ -149,6 +162,8 @@ DEVICE T fn_min(T a, T b) {
 }
 
 // --- Work across threads
+
+#define BLOCK (p.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x)
 
 // Folds N values over the PARTS threads that lie STRIDE apart in a block, and gives each the results.
 template <int PARTS, int STRIDE, int THREADS, int N, typename T, typename Fold>

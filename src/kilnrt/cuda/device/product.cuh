@@ -33,6 +33,7 @@ DEVICE int tiles_down(const Params& p) { return (int)((ROWS + TILE_M - 1) / TILE
 // Neighbouring blocks share the larger operand, so that it comes from memory once.
 DEVICE Tile tile_at(const Params& p, unsigned i) {
   const unsigned down = tiles_down(p);
+  if (p.backwards) i = down * TILES_N - 1 - i;
   return ROWS_FIRST ? Tile{(int)(i % down) * TILE_M, (int)(i / down) * TILE_N}
                     : Tile{(int)(i / TILES_N) * TILE_M, (int)(i % TILES_N) * TILE_N};
 }
@@ -110,8 +111,10 @@ DEVICE void accumulate(Sums& sums, Shared shared, int team, unsigned position, i
   Ring ring{(int)(position % STAGES), (int)(position / STAGES % 2)};
   int previous = 0;
   pin_all(sums);
+  int step = 0;
+  // If the loop could be skipped, the compiler would wait for each product before it issued the next.
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step, previous = ring.slot, ring.advance()) {
+  do {
     barrier_wait(shared.filled(ring.slot), ring.parity);
     const u64 a = matrix_at<ROW_BYTES>(shared.stage(ring.slot) + own_rows);
     const u64 b = matrix_at<ROW_BYTES>(shared.stage(ring.slot) + A_BYTES);
@@ -125,7 +128,9 @@ DEVICE void accumulate(Sums& sums, Shared shared, int team, unsigned position, i
     products_commit();
     products_wait<1>();
     if (step > 0 && speaks) barrier_arrive(shared.emptied(previous));
-  }
+    previous = ring.slot;
+    ring.advance();
+  } while (++step < steps);
   if (ALTERNATE && speaks) barrier_arrive(shared.turn(team ^ 1));
   products_wait<0>();
   if (speaks) barrier_arrive(shared.emptied(previous));
@@ -214,7 +219,8 @@ DEVICE void run_tiles(const Params& p, Shared shared, char* exchange, int team) 
 // Each block of the cluster is sent everyone's sums for its share of the rows, and finishes those.
 DEVICE void run_split_tile(const Params& p, Shared shared, char* exchange, int team, int steps) {
   constexpr int SHARE = (TILE_M + SPLIT - 1) / SPLIT;
-  constexpr int PITCH = TILE_N + 8;
+  // Columns go in groups of eight, row after row, so that what a warp sends at once is contiguous.
+  const auto cell = [](int from, int y, int x) { return ((from * (TILE_N / 8) + x / 8) * (SHARE | 1) + y) * 8 + x % 8; };
   const int rank = blockIdx.x % SPLIT;
   const Tile tile = tile_at(p, blockIdx.x / SPLIT);
   const Tile corner{tile.row + rank * SHARE, tile.column};
@@ -232,12 +238,11 @@ DEVICE void run_split_tile(const Params& p, Shared shared, char* exchange, int t
     const int y =
         (team * SLABS + half / 2) * 64 + threadIdx.x / 32 % 4 * 16 + half % 2 * 8 + threadIdx.x % 32 / 4;
     if (tile.row + y >= ROWS) continue;
-    const unsigned line =
-        shared.stage(STAGES) + 4 * ((rank * SHARE + y % SHARE) * PITCH + threadIdx.x % 4 * 2);
+    const unsigned line = shared.stage(STAGES) + 4 * cell(rank, y % SHARE, threadIdx.x % 4 * 2);
 #pragma unroll
     for (int i = 0; i < TILE_N / 8; ++i) {
       const float* pair = &sums[half / 2][4 * i + half % 2 * 2];
-      store_in_block(y / SHARE, line + 32 * i, pair[0], pair[1]);
+      store_in_block(y / SHARE, line + 4 * cell(0, 0, 8 * i), pair[0], pair[1]);
     }
   }
   cluster_arrive();
@@ -246,7 +251,7 @@ DEVICE void run_split_tile(const Params& p, Shared shared, char* exchange, int t
     float values[WIDTH] = {};
 #pragma unroll
     for (int from = 0; from < SPLIT; ++from) {
-      const auto part = load_pack<WIDTH>((float*)exchange + (from * SHARE + y) * PITCH + x);
+      const auto part = load_pack<WIDTH>((float*)exchange + cell(from, y, x));
 #pragma unroll
       for (int l = 0; l < WIDTH; ++l) values[l] += part[l];
     }

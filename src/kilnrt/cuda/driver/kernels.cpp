@@ -75,7 +75,9 @@ void Kernels::load(const std::vector<const Launch*>& launches) {
   std::vector<const Launch*> missing = launches;
   std::erase_if(missing,
                 [&](const Launch* launch) { return loaded_.contains(binary_key(*launch, device_.gpu())); });
-  auto binaries = compile(missing, device_.gpu(), cache_);
+  const auto t0 = std::chrono::steady_clock::now(); // XTIME
+auto binaries = compile(missing, device_.gpu(), cache_);
+if (!missing.empty()) fprintf(stderr, "XTIME compile %zu %.2f at %.2f\n", binaries.size(), std::chrono::duration<double>(std::chrono::steady_clock::now() - t0).count(), std::chrono::duration<double>(t0.time_since_epoch()).count()); // XTIME
   for (const Launch* launch : missing) {
     const std::string key = binary_key(*launch, device_.gpu());
     if (loaded_.contains(key)) continue;
