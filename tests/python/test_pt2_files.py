@@ -10,11 +10,11 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from saved_model import Model, export
 from torch import nn, randn
 
 import kilnrt
 from harness import ROOT, assert_close, copies_on, torch_device
+from saved_model import Model, export
 
 GRAPH, INDEX = "models/model.json", "data/weights/model_weights_config.json"
 
@@ -164,6 +164,15 @@ def reshape_weight(**fields):
 def test_limits_and_contradictions(entry, edit, message, saved, write):
     with pytest.raises(kilnrt.FormatError, match=message):
         kilnrt.load(write(edited(saved, entry, edit)), device="cpu")
+
+
+def test_arguments_of_the_wrong_kind_are_refused(saved, write):
+    def edit(program):
+        (cat,) = (node for node in graph_of(program)["nodes"] if node["target"].endswith("cat.default"))
+        cat["inputs"][0]["arg"] = {"as_optional_tensors": [{"as_none": True}]}
+
+    with pytest.raises(kilnrt.UnsupportedError, match="holds a None"):
+        kilnrt.load(write(edited(saved, GRAPH, edit)), device="cpu")
 
 
 def test_damage_gives_an_error_or_the_right_answer(saved, write):

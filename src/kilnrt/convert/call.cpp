@@ -135,7 +135,15 @@ Value Call::self() const { return tensor_in(at(0), "self"); }
 Value Call::tensor(Name name) const { return tensor_in(required(name), name); }
 Value Call::optional_tensor(Name name) const { return has(name) ? tensor(name) : Value(); }
 
+Value Call::tensor_at(size_t position) const { return tensor_in(at(position), std::to_string(position)); }
+
 Values Call::tensors(Name name) const {
+  Values values = optional_tensors(name);
+  refuse_unless(std::ranges::count(values, Value()) == 0, "argument '", name, "' holds a None");
+  return values;
+}
+
+Values Call::optional_tensors(Name name) const {
   Values values;
   for (const Datum& item : (*this)[name].items) {
     values.push_back(item.kind == Kind::none ? Value() : tensor_in(item, name));

@@ -67,8 +67,10 @@ class Call {
 
   Value self() const;  // the first argument, whatever its name
   Value tensor(Name name) const;
+  Value tensor_at(size_t position) const;
   Value optional_tensor(Name name) const;
-  Values tensors(Name name) const;  // a None among them is no value
+  Values tensors(Name name) const;
+  Values optional_tensors(Name name) const;  // a None among them is no value
   // A tensor or a number, cast to `dtype`. A number is rank 0.
   Value operand(Name name, DType dtype, std::optional<Scalar> fallback = {}) const;
 

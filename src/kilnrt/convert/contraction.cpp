@@ -152,7 +152,8 @@ Values promoted(const Call& c, Values operands) {
 
 // The two tensor arguments, under a fixed equation.
 Converter product(const char* equation) {
-  return [equation](const Call& c) { return einsum(equation, promoted(c, {c.at(0).value, c.at(1).value})); };
+  return
+      [equation](const Call& c) { return einsum(equation, promoted(c, {c.tensor_at(0), c.tensor_at(1)})); };
 }
 
 Value dot_over(const Call& c, const Axes& left, const Axes& right) {
@@ -184,7 +185,8 @@ Converter added_product(const char* equation) {
   return [equation](const Call& c) {
     const DType dtype = c.result_dtype();
     const Fn times = combiner(Fn::mul, dtype), plus = combiner(Fn::add, dtype);
-    const Value y = einsum(equation, {widen(cast(c.at(1).value, dtype)), widen(cast(c.at(2).value, dtype))});
+    const Value y =
+        einsum(equation, {widen(cast(c.tensor_at(1), dtype)), widen(cast(c.tensor_at(2), dtype))});
     const Value scaled = map(times, y, wide_operand(c, "alpha", dtype, 1)),
                 self = wide_operand(c, "self", dtype);
     if (c.real("beta", 1) == 0) return cast(scaled, dtype);
@@ -195,7 +197,7 @@ Converter added_product(const char* equation) {
 // Consecutive groups of rows, each times its own matrix, as in a mixture of experts. The groups' sizes
 // depend on the data, so they are cut into blocks of one size, whose number has a bound that does not.
 Datum grouped_product(const Call& c) {
-  const Value x = c.self(), matrices = c.at(1).value;
+  const Value x = c.self(), matrices = c.tensor_at(1);
   refuse_unless(x.rank() == 2 && matrices.rank() == 3,
                 "only a matrix times a stack of matrices is supported");
   const Expr rows = x.size(0), groups = matrices.size(0);

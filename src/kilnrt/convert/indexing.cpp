@@ -94,7 +94,7 @@ Value masked_put(Value x, int axis, Value mask, Value values, bool accumulate) {
 
 Datum index_put(const Call& c) {
   c.ignore({"unsafe"});
-  return advanced_put(c.self(), c.tensors("indices"), c.tensor("values"), c.flag("accumulate"));
+  return advanced_put(c.self(), c.optional_tensors("indices"), c.tensor("values"), c.flag("accumulate"));
 }
 
 Datum index_copy(const Call& c) {
@@ -152,7 +152,8 @@ Value advanced_put(Value x, const Values& indices, Value values, bool accumulate
 
 Rows indexing_converters() {
   return {
-      {"index _unsafe_index", [](const Call& c) { return advanced_index(c.self(), c.tensors("indices")); }},
+      {"index _unsafe_index",
+       [](const Call& c) { return advanced_index(c.self(), c.optional_tensors("indices")); }},
       {"index_put _unsafe_index_put _index_put_impl", index_put},
       {"index_copy", index_copy},
       {"embedding", embedding},

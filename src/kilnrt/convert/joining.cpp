@@ -11,7 +11,6 @@ Values parts_of(const Call& c) {
   Values parts;
   DType dtype = DType::boolean;
   for (const Value part : c.tensors("tensors")) {
-    refuse_unless(static_cast<bool>(part), "the list holds a None");
     dtype = promote_types(dtype, part.dtype());
     parts.push_back(part);
   }

@@ -21,7 +21,7 @@ NameSet set_of(const char* words) {
 const NameSet& products() {
   static const NameSet names = set_of(
       "linear matmul mm bmm addmm baddbmm einsum tensordot _grouped_mm grouped_mm_fallback "
-"conv1d conv2d conv3d convolution _convolution conv_transpose1d "
+      "conv1d conv2d conv3d convolution _convolution conv_transpose1d "
       "conv_transpose2d conv_transpose3d scaled_dot_product_attention _scaled_dot_product_flash_attention "
       "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_efficient_attention "
       "_scaled_dot_product_cudnn_attention");
@@ -69,7 +69,8 @@ bool gives(const Call& call, DType dtype) {
 
 // The recorded result shows which type the arguments were cast to, whatever the device's list of operators.
 Datum convert_autocast(const Row& row, const Call& call) {
-  if (!gives(call, DType::f32) && !gives(call, DType::f16) && !gives(call, DType::bf16)) return row.convert(call);
+  if (!gives(call, DType::f32) && !gives(call, DType::f16) && !gives(call, DType::bf16))
+    return row.convert(call);
   const DType dtype = call.result_dtype();
   const bool in_place = find_converter(call.node().target).in_place;
   if (!products().contains(operator_of(call)) || in_place) {
@@ -77,16 +78,20 @@ Datum convert_autocast(const Row& row, const Call& call) {
       Datum result = row.convert(call);
       const Value first = result.items.empty() ? result.value : result.items[0].value;
       if (in_place || !first || first.dtype() == dtype) return result;
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): mixed types are what the second try mends
+    } catch (const Error&) {
+      // Mixed types are what the second try mends.
     }
   }
-  const auto change = [dtype](Value x) { return is_half(x.dtype()) || x.dtype() == DType::f32 ? cast(x, dtype) : x; };
+  const auto change = [dtype](Value x) {
+    return is_half(x.dtype()) || x.dtype() == DType::f32 ? cast(x, dtype) : x;
+  };
   return row.convert(call.with_tensors(change));
 }
 
 Datum convert_narrowed(const Row& row, const Call& call, DType narrow) {
   const bool is_product = products().contains(operator_of(call));
-  const bool follows = followers().contains(operator_of(call)) || (row.is_view != nullptr && row.is_view(call));
+  const bool follows =
+      followers().contains(operator_of(call)) || (row.is_view != nullptr && row.is_view(call));
   if (!gives(call, DType::f32) || !(is_product || follows)) return row.convert(call);
 
   const Value mask = call.has("attn_mask") ? call.tensor("attn_mask") : call.optional_tensor("attn_bias");

@@ -139,10 +139,7 @@ struct Patches {
 };
 
 Patches patches_of(const Call& c, const Shape& image) {
-  const auto pair = [&](Call::Name name) {
-    const Shape given = c.sizes(name);
-    return Shape{given.front(), given.back()};
-  };
+  const auto pair = [&](Call::Name name) { return per_axis(c, name, 2, {}); };
   const Shape kernel = pair("kernel_size"), dilation = pair("dilation"), stride = pair("stride");
   Patches patches{pair("padding"), {}, kernel};
   for (int i = 0; i < 2; ++i) {

@@ -217,6 +217,7 @@ Datum as_strided(const Call& c) {
   const Expr offset = c.has("storage_offset") ? c.size("storage_offset") : recorded_offset(c, c.recorded(0));
   const Expr first = offset - recorded_offset(c, c.at(0).tensor->storage());
   const Shape shape = c.sizes("size"), strides = c.sizes("stride");
+  refuse_unless(shape.size() == strides.size(), "the sizes and the strides differ in number");
   Shape last;
   for (const Expr& size : shape) last.push_back(size - 1);
   const bool outside =
