@@ -18,7 +18,7 @@ export PYTHONPATH := $(CURDIR)/python
 export CXX := $(if $(filter default,$(origin CXX)),c++,$(CXX))
 export CCACHE_BASEDIR := $(or $(shell ccache -k base_dir 2>/dev/null),$(CURDIR))
 
-.PHONY: sanitize fuzz demo test test-emulated test-wheel bench build wheel lint tidy format setup clean
+.PHONY: opinfo operators sanitize fuzz demo test test-emulated test-wheel bench build wheel lint tidy format setup clean
 .NOTPARALLEL:
 
 demo: build
@@ -50,6 +50,12 @@ fuzz: build
 	cmake -S tests/fuzz -B build-fuzz -G Ninja -DCMAKE_CXX_COMPILER=$(CLANG)
 	cmake --build build-fuzz -j $(JOBS)
 	cd build-fuzz && ls corpus | xargs -P $(JOBS) -I % ./% corpus/% -max_total_time=$(FUZZ_SECONDS) -timeout=20
+
+opinfo: build
+	$(BIN)/python tests/python/opinfo.py --jobs $(JOBS) $(ARGS)
+
+operators: build
+	$(BIN)/python tests/python/operator_table.py --write
 
 bench: build
 	$(BIN)/python -m bench $(ARGS)

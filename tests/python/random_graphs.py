@@ -100,7 +100,7 @@ DISCRETE = [
     "{x}.floor()",
     "{x} % 3",
     "{x}.any({d})",
-    "{x}[{x} > 0].sum() + {x}",
+    "{x}[None][{x}[None] > 0].sum() + {x}",
     "{x}.nonzero().sum(0) % 5",
     "{x}.float().scatter_reduce({d}, ({x} > 0).long(), {x}.float(), 'amax')",
     "{x}.argmax({d})",

@@ -180,6 +180,20 @@ Datum bilinear(const Call& c) {
   return c.has("bias") ? y + c.tensor("bias") : y;
 }
 
+// The product of three tensors, each of which lacks some of the axes, summed over others.
+Datum trilinear(const Call& c) {
+  c.ignore({"unroll_dim"});
+  const int rank = c.self().rank() + static_cast<int>(c.integers("expand1").size());
+  const auto all_but = [&](const std::string& name) {
+    Labels labels = all_axes(rank);
+    for (const int axis : c.axes(name, rank)) std::erase(labels, axis);
+    return labels;
+  };
+  std::vector<Term> terms;
+  for (int i = 1; i <= 3; ++i) terms.push_back({c.tensor(str("i", i)), all_but(str("expand", i))});
+  return contract_all(terms, all_but("sumdim"));
+}
+
 // beta * self + alpha * the product of the next two arguments. A beta of 0 drops self, NaNs and all.
 Converter added_product(const char* equation) {
   return [equation](const Call& c) {
@@ -288,6 +302,7 @@ Rows contraction_converters() {
       {"inner", inner},
       {"outer ger", product("i,j->ij")},
       {"bilinear", bilinear},
+      {"_trilinear", trilinear},
       {"addmv", added_product("ij,j->i")},
       {"addbmm", added_product("bij,bjk->ik")},
       {"addr", added_product("i,j->ij")},
