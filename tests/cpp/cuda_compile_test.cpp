@@ -68,7 +68,9 @@ TEST(CudaCompiles, AttentionForAmpereAndHopper) {
     const Value q = input(network, "q", {DType::f16, {2, 4, 50, 40}});
     const Value k = input(network, "k", {DType::f16, {2, 2, 77, 40}});
     const Value y = attention({0.5, true}, q, k, k, input(network, "mask", {mask, {50, 77}}));
-    expect_compiles(network, y, {"1x4 warps", "4x1 warps"}, {}, {.architecture = architecture});
+    std::set<std::string> kinds = {"1x4 warps", "4x1 warps"};
+    if (architecture == 90) kinds.insert("2 warpgroups");
+    expect_compiles(network, y, kinds, {}, {.architecture = architecture});
   }
 }
 

@@ -26,6 +26,8 @@ def pytest_configure():
         torch.set_num_threads(threads)
     # Float32 must be float32 for the comparisons with eager to be tight.
     torch.backends.cudnn.allow_tf32 = False
+    # Where this package is installed, tracing an einsum fixes its sizes.
+    torch.backends.opt_einsum.enabled = False
 
 
 def pytest_collectstart():

@@ -1,4 +1,4 @@
-"""The model of test_pt2_files.py. As a script, it writes tests/data/torch-VERSION.pt2 with the PyTorch at hand."""
+"""The model of test_pt2_files.py. As a script, it writes tests/data/torch-VERSION.pt2."""
 
 from pathlib import Path
 

@@ -215,7 +215,11 @@ ATTENTION = nn.MultiheadAttention(8, 2, batch_first=True).eval()
     ),
     Case("list_views", written_through_list_views, randn(3), randn(2, 3)),
     Case("affine_warp", affine_warp, randn(2, 3, 5, 5), randn(2, 2, 3)),
-    Case("windows", lambda x: [x * w(6) for w in (torch.hann_window, torch.hamming_window)], randn(6)),
+    Case(
+        "windows",
+        lambda x: [x * w(6, device=x.device) for w in (torch.hann_window, torch.hamming_window)],
+        randn(6),
+    ),
 )
 def test_layers(case, device):
     case.check(device)

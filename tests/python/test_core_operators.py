@@ -158,7 +158,8 @@ def test_matches_eager(case, device):
 
 def test_dropout_in_training_mode(device):
     x = copies_on(device, torch.ones(50, 40, 3))
-    plain, planes = (kilnrt.compile(m, [x], device=device) for m in (nn.Dropout(0.75), nn.Dropout1d(0.75)))
+    programs = (torch.export.export(m, (x,)) for m in (nn.Dropout(0.75), nn.Dropout1d(0.75)))
+    plain, planes = (kilnrt.compile(program, device=device) for program in programs)
     for result in plain(x), planes(x):
         assert result.unique().tolist() == [0, 4]
         assert result.mean().item() == pytest.approx(1, abs=0.25)

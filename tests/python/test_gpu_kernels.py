@@ -126,7 +126,18 @@ def test_one_engine_serves_every_image_size(prefer):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["1x4 warps of 16", "2x2 warps of 64", "4x1 warps of 64", "7x1 warps of 32"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "1x4 warps of 16",
+        "2x2 warps of 64",
+        "4x1 warps of 64",
+        "7x1 warps of 32",
+        "1 warpgroups of 48",
+        "2 warpgroups of 64",
+        "1 warpgroups of 128",
+    ],
+)
 @pytest.mark.parametrize(
     ("mask", "queries", "keys", "depth", "dtype"),
     [

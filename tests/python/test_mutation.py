@@ -153,6 +153,11 @@ class Counter(nn.Module):
     def train(self, mode=True):
         return self
 
+    def to(self, device):
+        super().to(device)
+        self.tied = self.total  # moving a module unties its buffers
+        return self
+
     def forward(self, x):
         before = self.total * 1
         self.total += x.sum(0)

@@ -1,9 +1,9 @@
 """Random operators follow PyTorch's distributions, and draw new numbers on every call."""
 
-import kilnrt
 import pytest
 import torch
 
+import kilnrt
 from harness import Call, copies_on
 
 COUNT = 20_000

@@ -13,8 +13,8 @@ std::shared_ptr<void> allocate_host(size_t size) {
   constexpr size_t cache_line = 64;
   constexpr size_t huge_page = size_t{2} << 20;
   void* block = nullptr;
-  require(posix_memalign(&block, size >= huge_page ? huge_page : cache_line, size > 0 ? size : 1) == 0, "out of host memory: ", size,
-          " bytes were needed");
+  require(posix_memalign(&block, size >= huge_page ? huge_page : cache_line, size > 0 ? size : 1) == 0,
+          "out of host memory: ", size, " bytes were needed");
   // Page faults would otherwise take longer than filling a weight does.
   if (size >= huge_page) madvise(block, size / huge_page * huge_page, MADV_HUGEPAGE);
   return {block, std::free};

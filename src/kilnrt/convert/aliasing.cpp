@@ -31,7 +31,8 @@ bool is_large_block(const Layer& layer, const op::Slice& slice) {
 
 bool is_cheap_to_undo(Value layer, bool kept) {
   if (const auto* slice = layer.as<op::Slice>()) return !kept && is_large_block(*layer, *slice);
-  return layer.as<op::Reshape>() != nullptr || layer.as<op::Permute>() != nullptr || layer.as<op::Map>() != nullptr;
+  return layer.as<op::Reshape>() != nullptr || layer.as<op::Permute>() != nullptr ||
+         layer.as<op::Map>() != nullptr;
 }
 
 // The input of `layer` that gives `result`, and is otherwise like `old`.
@@ -95,7 +96,8 @@ Value replace_view(Value x, const Tensor::View& view, Value part) {
     return scatter_view(x, view, part);
   }
   Values inputs = {x};
-  for (const Value layer : *chain) inputs.push_back(x.network().add(layer->op, {inputs.back()}, layer.type()));
+  for (const Value layer : *chain)
+    inputs.push_back(x.network().add(layer->op, {inputs.back()}, layer.type()));
   for (size_t i = chain->size(); i-- > 0;) part = undo((*chain)[i], inputs[i], part);
   return part;
 }
@@ -105,7 +107,11 @@ Value replace_slice(Value x, int axis, const Expr& start, Value part, const Expr
 }
 
 Tensor::Tensor(Tensor& parent, View view, Value value)
-    : value_(value), owner_(parent.owner_), parent_(&parent), view_(std::move(view)), version_(owner_->version_) {}
+    : value_(value),
+      owner_(parent.owner_),
+      parent_(&parent),
+      view_(std::move(view)),
+      version_(owner_->version_) {}
 
 Value Tensor::read() {
   std::vector<Tensor*> stale;

@@ -47,7 +47,9 @@ Value per_channel(Value x, int rank) {
   return reshape(x, shape);
 }
 
-Value full_like(Value x, Scalar value) { return full(x.network(), value.to(x.dtype()), x.dtype(), x.shape()); }
+Value full_like(Value x, Scalar value) {
+  return full(x.network(), value.to(x.dtype()), x.dtype(), x.shape());
+}
 
 Value is_nan(Value x) { return ne(x, x); }
 

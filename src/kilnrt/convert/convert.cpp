@@ -33,8 +33,12 @@ using WeightSet = std::set<const void*>;
 class Attempt {
  public:
   Attempt(const Program& program, const ConvertOptions& options, WeightSet stateful)
-      : conversion{options}, stateful(std::move(stateful)), program_(program), scope_(conversion, *result.network) {
-    result.signature = {.in_spec = program.in_spec, .out_spec = program.out_spec, .argument_names = program.argument_names};
+      : conversion{options},
+        stateful(std::move(stateful)),
+        program_(program),
+        scope_(conversion, *result.network) {
+    result.signature = {
+        .in_spec = program.in_spec, .out_spec = program.out_spec, .argument_names = program.argument_names};
     try {
       add_inputs();
       scope_.run(program.assumptions, inputs_);
@@ -42,7 +46,8 @@ class Attempt {
       add_updates();
     } catch (const UnsupportedError& error) {
       // An output of an unsupported type has been reported where it was made.
-      if (conversion.refused.empty()) conversion.refused.push_back({{.target = "the signature"}, error.what(), -1});
+      if (conversion.refused.empty())
+        conversion.refused.push_back({{.target = "the signature"}, error.what(), -1});
     }
   }
 
@@ -77,14 +82,16 @@ class Attempt {
   Datum add_weight(const aten::Input& input, const aten::Meta& meta) {
     const aten::Weight* weight = weight_of(input);
     if (weight == nullptr) return scope_.stand_in(meta);
-    require<FormatError>(weight->type.dtype == meta.dtype && std::ranges::equal(weight->type.shape, meta.sizes),
-                         "weight ", input.weight, " is ", weight->type, ", which is not what the graph takes");
+    require<FormatError>(
+        weight->type.dtype == meta.dtype && std::ranges::equal(weight->type.shape, meta.sizes), "weight ",
+        input.weight, " is ", weight->type, ", which is not what the graph takes");
     const void* identity = weight->bytes.data.get();
     if (!stateful.contains(identity) || weight->bytes.size == 0) {
       return scope_.own(constant(network(), weight->bytes, weight->type, input.weight), &meta);
     }
     const auto [entry, is_new] = states_.try_emplace(identity);
-    if (is_new) entry->second = scope_.own(state(network(), weight->bytes, weight->type, input.weight), &meta);
+    if (is_new)
+      entry->second = scope_.own(state(network(), weight->bytes, weight->type, input.weight), &meta);
     return entry->second;
   }
 
@@ -95,12 +102,14 @@ class Attempt {
       return {};
     }
     const aten::Meta& meta = meta_of(argument);
-    refuse_unless(meta.unsupported.empty(), "input ", name, " has ", meta.unsupported, ", which is not supported");
+    refuse_unless(meta.unsupported.empty(), "input ", name, " has ", meta.unsupported,
+                  ", which is not supported");
     if (meta.kind == aten::Meta::Kind::integer) {
       ports.push_back({Port::Kind::number, name});
       return input(network(), name, {DType::u8, {input_size(meta.value), 0}}).size(0);
     }
-    refuse_unless(meta.kind == aten::Meta::Kind::tensor, "input ", name, " is a float or a bool that may vary");
+    refuse_unless(meta.kind == aten::Meta::Kind::tensor, "input ", name,
+                  " is a float or a bool that may vary");
     Shape shape;
     for (const aten::Meta::Size& size : meta.sizes) shape.push_back(input_size(size));
     ports.push_back({Port::Kind::tensor, name});
@@ -111,7 +120,8 @@ class Attempt {
     for (size_t i = 0; i < program_.inputs.size(); ++i) {
       const aten::Input& input = program_.inputs[i];
       const Argument& argument = program_.graph.inputs.at(i);
-      inputs_.push_back(input.weight.empty() ? add_argument(argument, input.name) : add_weight(input, meta_of(argument)));
+      inputs_.push_back(input.weight.empty() ? add_argument(argument, input.name)
+                                             : add_weight(input, meta_of(argument)));
     }
     for (const auto& [symbol, size] : derived_) scope_.settle(symbol, size);
   }
@@ -134,7 +144,8 @@ class Attempt {
         add_result(program_.graph.outputs[i], outputs[i]);
         continue;
       }
-      const auto key = output.kind == aten::Output::Kind::input_update ? &aten::Input::name : &aten::Input::weight;
+      const auto key =
+          output.kind == aten::Output::Kind::input_update ? &aten::Input::name : &aten::Input::weight;
       const size_t target = std::ranges::find(program_.inputs, output.target, key) - program_.inputs.begin();
       require<FormatError>(target < inputs_.size() && inputs_[target].tensor != nullptr && outputs[i].value,
                            "the program updates ", output.target, ", which is not one of its tensors");
@@ -177,7 +188,8 @@ std::string describe(const std::vector<UnsupportedNode>& nodes) {
   for (const std::string& line : lines) {
     const auto& [first, count] = groups[line];
     text += "\n  " + line;
-    if (!first.empty()) text += str("\n      node ", first, count > 1 ? str(" and ", count - 1, " more") : "");
+    if (!first.empty())
+      text += str("\n      node ", first, count > 1 ? str(" and ", count - 1, " more") : "");
   }
   return text;
 }

@@ -26,7 +26,8 @@ Datum reinterpret(const Call& c) {
   const DType dtype = c.dtype().value_or(x.dtype());
   if (dtype == x.dtype()) return x;
   const bool same_size = size_of(dtype) == size_of(x.dtype());
-  refuse_unless(same_size && size_of(dtype) >= 4, "a view of ", x.dtype(), " as ", dtype, " is not supported");
+  refuse_unless(same_size && size_of(dtype) >= 4, "a view of ", x.dtype(), " as ", dtype,
+                " is not supported");
   return bitcast(x, dtype);
 }
 
@@ -58,12 +59,15 @@ Expr count_of_steps(const Call& c, bool integral) {
   }
   const auto fixed = [&](Call::Name name) { return !c.has(name) || c[name].constant(); };
   if (fixed("start") && fixed("end") && fixed("step")) {
-    return Scalar(std::ceil((c.real("end") - c.real("start", 0)) / c.real("step", 1))).to(DType::i64).as_int();
+    return Scalar(std::ceil((c.real("end") - c.real("start", 0)) / c.real("step", 1)))
+        .to(DType::i64)
+        .as_int();
   }
   const auto whole = [&](Call::Name name, double fallback) -> std::optional<Expr> {
     if (!fixed(name)) return c[name].kind == Datum::Kind::real ? std::nullopt : std::optional(c.size(name));
     const double number = c.real(name, fallback);
-    return number == std::floor(number) ? std::optional<Expr>(Scalar(number).to(DType::i64).as_int()) : std::nullopt;
+    return number == std::floor(number) ? std::optional<Expr>(Scalar(number).to(DType::i64).as_int())
+                                        : std::nullopt;
   };
   const std::optional<Expr> start = whole("start", 0), end = whole("end", 0), step = whole("step", 1);
   if (start && end && step) return max(ceildiv(*end - *start, *step), 0);
@@ -109,7 +113,8 @@ Datum alpha_dropout(const Call& c) {
 
 Rows creation_converters() {
   return {
-      {"alias detach lift_fresh positive conj _conj conj_physical resolve_conj resolve_neg real", same, always},
+      {"alias detach lift_fresh positive conj _conj conj_physical resolve_conj resolve_neg real", same,
+       always},
       {"clone", same},
       {"contiguous", same, changes_nothing},
       {"to type_as", to, changes_nothing},

@@ -25,7 +25,8 @@ Value blend(const Call& c, Call::Name name, Value seen) {
   return seen * momentum + c.operand(name, seen.dtype()) * (1 - momentum);
 }
 
-// Its results are the output, the mean and the inverse deviation; a functional form adds the running statistics.
+// Its results are the output, the mean and the inverse deviation; a functional form adds the running
+// statistics.
 Converter batch_norm(bool functional) {
   return [functional](const Call& c) {
     c.ignore({"momentum", "cudnn_enabled", "exponential_average_factor"});
@@ -48,7 +49,8 @@ Converter batch_norm(bool functional) {
       centre = next_centre = vector("running_mean");
       spread = next_spread = vector("running_var");
     }
-    const Value inverse = map(Fn::rsqrt, spread + c.real(c.has("epsilon") ? "epsilon" : "eps", default_epsilon));
+    const Value inverse =
+        map(Fn::rsqrt, spread + c.real(c.has("epsilon") ? "epsilon" : "eps", default_epsilon));
     const Value scale = c.has("weight") ? inverse * vector("weight") : inverse;
     // Folding a batch's own mean into the shift would cancel digits that eager keeps.
     const Value centred = c.flag("training") ? x - per_channel(centre, x.rank()) : x;

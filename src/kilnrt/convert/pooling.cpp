@@ -22,8 +22,9 @@ Pooling fixed_windows(const Call& c, int rank) {
     const Expr size = c.self().size(i - rank);
     const Expr room = size + 2 * padding[i] - dilation[i] * (kernel[i] - 1) - 1;
     // With ceil_mode the last window may hang over the end, but must start before the padding there.
-    const Expr count = c.flag("ceil_mode") ? min(ceildiv(room, stride[i]) + 1, ceildiv(size + padding[i], stride[i]))
-                                           : floordiv(room, stride[i]) + 1;
+    const Expr count = c.flag("ceil_mode")
+                           ? min(ceildiv(room, stride[i]) + 1, ceildiv(size + padding[i], stride[i]))
+                           : floordiv(room, stride[i]) + 1;
     c.network().guard(less(0, count), "the input is too small for the pooling window");
     pooling.windows.push_back({kernel[i], stride[i], padding[i], dilation[i]});
     pooling.sizes.push_back(count);
@@ -90,7 +91,8 @@ Converter average(Windows windows, int rank) {
     const Value sums = pool({Kind::sum, pooling.windows}, widen(x), pooling.sizes);
     if (c.has("divisor_override")) return cast(sums / c.operand("divisor_override", sums.dtype()), x.dtype());
     Value divisor = cast(window_lengths(x, pooling, 0, count_padding), sums.dtype());
-    for (int i = 1; i < rank; ++i) divisor = divisor * cast(window_lengths(x, pooling, i, count_padding), sums.dtype());
+    for (int i = 1; i < rank; ++i)
+      divisor = divisor * cast(window_lengths(x, pooling, i, count_padding), sums.dtype());
     return cast(sums / divisor, x.dtype());
   };
 }

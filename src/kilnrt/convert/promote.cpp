@@ -24,7 +24,8 @@ MaybeType outranked(MaybeType strong, MaybeType weak) {
 // may have come from an argument.
 DType default_floating_type(const Call& call) {
   const aten::Meta* result = call.recorded_result();
-  if (result == nullptr || result->kind != aten::Meta::Kind::tensor || !is_float(result->dtype)) return DType::f32;
+  if (result == nullptr || result->kind != aten::Meta::Kind::tensor || !is_float(result->dtype))
+    return DType::f32;
   for (size_t i = 0; i < call.count(); ++i) {
     const aten::Meta* meta = call.recorded(i);
     if (meta != nullptr && meta->dtype == result->dtype) return DType::f32;
@@ -50,7 +51,8 @@ DType result_type(const Call& call, const std::vector<Datum>& operands) {
       MaybeType& group = operand.value.rank() > 0 ? tensors : rank0;
       group = joined(group, operand.value.dtype());
     } else {
-      numbers = joined(numbers, operand.kind == Datum::Kind::real ? default_floating_type(call) : operand.element_type());
+      numbers = joined(
+          numbers, operand.kind == Datum::Kind::real ? default_floating_type(call) : operand.element_type());
     }
   }
   const MaybeType result = outranked(tensors, outranked(rank0, numbers));
@@ -64,7 +66,9 @@ DType result_type(const Call& call, std::initializer_list<Call::Name> names) {
   return result_type(call, operands);
 }
 
-DType floating_type(const Call& call, DType dtype) { return is_float(dtype) ? dtype : default_floating_type(call); }
+DType floating_type(const Call& call, DType dtype) {
+  return is_float(dtype) ? dtype : default_floating_type(call);
+}
 
 Value wide_operand(const Call& call, Call::Name name, DType dtype, std::optional<Scalar> fallback) {
   if (call[name].kind == Datum::Kind::tensor) return widen(call.operand(name, dtype));

@@ -73,7 +73,8 @@ Match find_converter(const std::string& target) {
   if (name.starts_with(augmented)) {
     return {.row = registry().find("aten.__" + name.substr(augmented.size()), overload), .in_place = true};
   }
-  if (name.ends_with("_")) return {.row = registry().find(name.substr(0, dot - 1), overload), .in_place = true};
+  if (name.ends_with("_"))
+    return {.row = registry().find(name.substr(0, dot - 1), overload), .in_place = true};
   if (name.ends_with(copy)) {
     const auto row = registry().find(name.substr(0, dot - copy.size()), overload);
     if (row && row->is_view != nullptr) return {.row = row, .copies = true};

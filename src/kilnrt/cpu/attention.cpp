@@ -131,7 +131,7 @@ class AttentionOperation : public Operation {
       const float* mask = mask_ ? mask_->at(context, batch, head, first + row) : nullptr;
       const float sum = simd_.exponentiate(weights, seen, static_cast<float>(attributes_.scale), mask);
       std::fill(weights + seen, weights + reach, 0.0F);
-      factors[row] = sum == 0 ? 0 : 1 / sum;
+      factors[row] = sum != 0 ? 1 / sum : attributes_.spelled_out && length_ > 0 ? NAN : 0;
     }
     float* out = out_.at(context, batch, head, first);
     multiply({.a = scores, .a_pitch = pitch_, .rows = rows, .depth = reach, .sink = {out, out_.strides[2]}},

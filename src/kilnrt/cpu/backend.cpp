@@ -151,6 +151,9 @@ class CpuRoutine : public Routine {
 
 bool keeps_whole(const Layer& layer) {
   if (layer.type.dtype != DType::f32 && !is_half(layer.type.dtype)) return false;
+  // Its kernel does not round scores.
+  if (const auto* attention = std::get_if<op::Attention>(&layer.op))
+    return !attention->spelled_out || layer.inputs.size() == 3 || !is_half(layer.inputs[3].dtype());
   const auto* convolution = std::get_if<op::Convolution>(&layer.op);
   return !convolution || (!convolution->windows.empty() && convolution->windows.size() <= 3);
 }

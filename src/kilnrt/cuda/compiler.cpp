@@ -21,13 +21,18 @@ std::string prelude() { return str(device_file("intrinsics"), device_file("prelu
 
 std::vector<std::string> options_for(const Gpu& gpu) {
   // Hopper's own instructions need the "a" variant.
-  return {str("--gpu-architecture=sm_", gpu.architecture, gpu.architecture == 90 ? "a" : ""), "--std=c++17",
-          "--minimal", "--no-cache", "--device-as-default-execution-space", "--disable-warnings"};
+  return {str("--gpu-architecture=sm_", gpu.architecture, gpu.architecture == 90 ? "a" : ""),
+          "--std=c++17",
+          "--minimal",
+          "--no-cache",
+          "--device-as-default-execution-space",
+          "--disable-warnings"};
 }
 
 std::string run_nvrtc(const Launch& launch, const Gpu& gpu) {
   if (const char* folder = std::getenv("KILNRT_SOURCE_DIR")) {
-    std::ofstream(str(folder, "/", launch.entry, "_", binary_key(launch, gpu), ".cu")) << prelude() << launch.source;
+    std::ofstream(str(folder, "/", launch.entry, "_", binary_key(launch, gpu), ".cu"))
+        << prelude() << launch.source;
   }
   nvrtcProgram program = nullptr;
   KILNRT_NVRTC(nvrtcCreateProgram, &program, (prelude() + launch.source).c_str(), "kernel.cu", 0, nullptr,

@@ -30,8 +30,7 @@ class GraphLauncher final : public Launcher {
       const std::scoped_lock lock(shop_->binding);
       recipes_ = choose_recipes(steps, setting, addresses_, stream, *shop_);
       for (const Recipe& recipe : recipes_) actions_.push_back(bind_actions(recipe, shop_->kernels, true));
-      fprintf(stderr, "XTIME tuned at %.2f\n", std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count()); // XTIME
-shop_->kernels.drop_trials();
+      shop_->kernels.drop_trials();
     }
     if (const size_t bytes =
             std::ranges::max_element(recipes_, {}, &Recipe::workspace_bytes)->workspace_bytes) {
@@ -40,7 +39,7 @@ shop_->kernels.drop_trials();
     }
 
     const auto predecessors = direct_predecessors(steps, recipes_, setting, addresses_);
-    if (!getenv("KILNRT_X_FORWARD")) alternate_directions(recipes_, predecessors);
+    alternate_directions(recipes_, predecessors);
     std::vector<Graph::Nodes> ends(steps.size());
     for (size_t i = 0; i < steps.size(); ++i) {
       const bool uses_moving = note_moving(steps[i], plan);

@@ -63,9 +63,7 @@ std::vector<std::vector<int>> direct_predecessors(const std::vector<kernel::Step
   for (int i = 0; i < std::ssize(steps); ++i) {
     footprints.push_back(footprint_of(steps[i], recipes[i], setting, addresses));
     for (int back = 1; back <= std::min(i, 2 * reach); ++back) {
-      if (follows[i][back] ||
-          (back < reach && !getenv("KILNRT_X_SERIAL") && !conflict(footprints[i - back], footprints[i])))
-        continue;
+      if (follows[i][back] || (back < reach && !conflict(footprints[i - back], footprints[i]))) continue;
       result[i].push_back(i - back);
       follows[i] |= follows[i - back] << back;
       follows[i][back] = true;

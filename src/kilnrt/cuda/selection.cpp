@@ -33,7 +33,7 @@ Candidates attention_rivals(const kernel::Attention& attention, const Setting& s
   const int64_t length = std::min(setting(attention.q.sizes[2]), setting(attention.k.sizes[2]));
   const bool is_worth_it =
       setting.breadth(0, 1) > 0 ? length > 0 : length >= 1024 && is_static(attention.q.sizes);
-  if (is_worth_it && !attention.mask && !attention.attributes.causal) {
+  if (is_worth_it && !attention.mask && !attention.attributes.causal && !attention.attributes.spelled_out) {
     candidates.push_back({"cuDNN attention", [&] { return cudnn_attention(attention, setting); }});
   }
   return candidates;

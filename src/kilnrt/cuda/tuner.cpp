@@ -86,7 +86,6 @@ class Tuner {
     }
     for (auto& [key, contest] : contests) contest.trials = trials_for(contest.steps[0], false);
     load(contests);
-fprintf(stderr, "XTIME loaded at %.2f\n", std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count()); // XTIME
     for (auto& [key, contest] : contests) {
       const std::string pick = decide(contest.steps[0], contest.trials);
       Cache::save(key, pick);

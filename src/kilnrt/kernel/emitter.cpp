@@ -23,11 +23,11 @@ bool fits_half(const std::vector<Node>& nodes, NodeId id, DType half, int depth 
   if (node.kind != Kind::map || depth > 3) return false;
   if (node.fn == Fn::cast) return nodes[node.args[0]].dtype == half;
   const bool picks = node.fn == Fn::abs || node.fn == Fn::neg || node.fn == Fn::min || node.fn == Fn::max;
-  return picks && std::ranges::all_of(node.args, [&](NodeId arg) { return fits_half(nodes, arg, half, depth + 1); });
+  return picks &&
+         std::ranges::all_of(node.args, [&](NodeId arg) { return fits_half(nodes, arg, half, depth + 1); });
 }
 
 }  // namespace
-
 
 NodeId Emitter::add(Node node) {
   size_t hash = node.index.hash() + static_cast<size_t>(node.fn) * 31 + node.buffer;
@@ -83,7 +83,8 @@ NodeId Emitter::cast(NodeId x, DType to) {
                                nodes_[node.args[0]].dtype == to && arithmetic_type(to) == node.dtype;
   if (undoes_widening) return node.args[0];
   const bool undoes_rounding = node.kind == Kind::map && node.fn == Fn::cast && is_half(node.dtype) &&
-                               nodes_[node.args[0]].dtype == to && fits_half(nodes_, node.args[0], node.dtype);
+                               nodes_[node.args[0]].dtype == to &&
+                               fits_half(nodes_, node.args[0], node.dtype);
   if (undoes_rounding) return node.args[0];
   return add({.kind = Kind::map, .dtype = to, .fn = Fn::cast, .args = {x}});
 }

@@ -120,7 +120,8 @@ Value widen_pixels(op::Convolution a, const Values& inputs, const Shape& result,
     weight = join_channels(unsqueeze(weight, axis));
   }
   // Short pixels load fastest at a power of two.
-  if (x.size(1).value() < 4 * multiple) multiple = std::max(multiple, static_cast<int64_t>(std::bit_ceil<uint64_t>(x.size(1).value())));
+  if (x.size(1).value() < 4 * multiple)
+    multiple = std::max(multiple, static_cast<int64_t>(std::bit_ceil<uint64_t>(x.size(1).value())));
   return convolve_like(a, pad_axis_to(x, 1, multiple, 0), pad_axis_to(weight, 1, multiple, 0), inputs,
                        result);
 }

@@ -36,7 +36,8 @@ bool rereads(Value user, size_t i, const Target& target) {
   if (is<op::Broadcast>(user)) return count_of(user.shape()) != count_of(user->inputs[0].shape());
   if (is<op::Convolution>(user)) return !stays_whole(*user, target);
   if (is<op::Pad>(user)) return i == 1;
-  if (is<op::Gather>(user)) return !provably_at_most(count_of(user.shape()), count_of(user->inputs[i].shape()));
+  if (is<op::Gather>(user))
+    return !provably_at_most(count_of(user.shape()), count_of(user->inputs[i].shape()));
   const auto* pool = user.as<op::Pool>();
   if (!pool) return false;
   return pool->kind == op::Pool::Kind::argmax || std::ranges::any_of(pool->windows, [](const op::Window& w) {

@@ -196,6 +196,9 @@ struct Convolution {
 struct Attention {
   double scale;
   bool causal;
+  // Set only by lowering, where the model has a plain softmax between two products. As there, such a query
+  // gives NaN, and a score is rounded to the type of a mask that is added to it.
+  bool spelled_out = false;
   bool operator==(const Attention&) const = default;
 };
 

@@ -54,7 +54,8 @@ ArenaLayout lay_out(const Plan& plan, std::span<const Lifetime> lifetimes, const
   std::vector<Block> live;  // by offset
   for (const Lifetime& lifetime : lifetimes) {
     const size_t bytes = bytes_of(plan.buffers[lifetime.buffer].type, sizes);
-    const size_t size = std::max<size_t>((bytes + arena_alignment - 1) / arena_alignment, 1) * arena_alignment;
+    const size_t size =
+        std::max<size_t>((bytes + arena_alignment - 1) / arena_alignment, 1) * arena_alignment;
     std::erase_if(live, [&](const Block& block) { return block.last_step < lifetime.first; });
     size_t offset = 0;
     auto next = live.begin();

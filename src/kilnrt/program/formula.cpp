@@ -23,11 +23,10 @@ constexpr int power_precedence = 10;
 
 // A token comes before any that it starts with.
 constexpr auto operators = std::to_array<Operator>({
-    {"or", "or_", 1},     {"and", "and_", 2},  {"<<", "lshift", 7}, {">>", "rshift", 7},
-    {"==", "eq", 4},      {"!=", "ne", 4},     {"<=", "le", 4},     {">=", "ge", 4},
-    {"<", "lt", 4},       {">", "gt", 4},      {"|", "or_", 5},     {"&", "and_", 6},
-    {"+", "add", 8},      {"-", "sub", 8},     {"**", "pow", 10},   {"*", "mul", 9},
-    {"//", "floordiv", 9}, {"/", "truediv", 9}, {"%", "mod", 9},
+    {"or", "or_", 1}, {"and", "and_", 2},    {"<<", "lshift", 7}, {">>", "rshift", 7}, {"==", "eq", 4},
+    {"!=", "ne", 4},  {"<=", "le", 4},       {">=", "ge", 4},     {"<", "lt", 4},      {">", "gt", 4},
+    {"|", "or_", 5},  {"&", "and_", 6},      {"+", "add", 8},     {"-", "sub", 8},     {"**", "pow", 10},
+    {"*", "mul", 9},  {"//", "floordiv", 9}, {"/", "truediv", 9}, {"%", "mod", 9},
 });
 
 Formula call(std::string function, std::vector<Formula> operands) {
@@ -173,9 +172,17 @@ class Parser {
 
 using Fold = Expr (*)(const Expr&, const Expr&);
 
-const std::map<std::string, Fold> folds = {
-    {"Add", operator+}, {"Mul", operator*}, {"FloorDiv", floordiv}, {"CleanDiv", floordiv}, {"CeilDiv", ceildiv},
-    {"Mod", mod},       {"PythonMod", mod}, {"Max", max},           {"Min", min},
+const std::map<std::string, Fold> folds = {{"Add", operator+ },
+                                            {
+                                                "Mul",
+                                                operator* },
+                                                {"FloorDiv", floordiv},
+                                                {"CleanDiv", floordiv},
+                                                {"CeilDiv", ceildiv},
+                                                {"Mod", mod},
+                                                {"PythonMod", mod},
+                                                {"Max", max},
+                                                {"Min", min},
 };
 
 std::optional<Expr> power(const Expr& base, const Expr& exponent) {

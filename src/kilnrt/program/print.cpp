@@ -13,14 +13,28 @@ void print(std::ostream& out, const aten::Graph& graph, const std::string& inden
 
 void print(std::ostream& out, const Argument& argument, const std::string& indent) {
   switch (argument.kind) {
-    case Argument::Kind::none: out << "None"; return;
-    case Argument::Kind::name: out << argument.text; return;
-    case Argument::Kind::boolean: out << (argument.number.as_int() != 0 ? "True" : "False"); return;
+    case Argument::Kind::none:
+      out << "None";
+      return;
+    case Argument::Kind::name:
+      out << argument.text;
+      return;
+    case Argument::Kind::boolean:
+      out << (argument.number.as_int() != 0 ? "True" : "False");
+      return;
     case Argument::Kind::integer:
-    case Argument::Kind::real: out << argument.number; return;
-    case Argument::Kind::string: out << std::quoted(argument.text); return;
-    case Argument::Kind::dtype: out << argument.dtype; return;
-    case Argument::Kind::unsupported: out << "<" << argument.text << ">"; return;
+    case Argument::Kind::real:
+      out << argument.number;
+      return;
+    case Argument::Kind::string:
+      out << std::quoted(argument.text);
+      return;
+    case Argument::Kind::dtype:
+      out << argument.dtype;
+      return;
+    case Argument::Kind::unsupported:
+      out << "<" << argument.text << ">";
+      return;
     case Argument::Kind::graph:
       out << "{\n";
       print(out, *argument.graph, indent + "  ");
@@ -48,7 +62,8 @@ std::string declared(const std::vector<Argument>& arguments, const aten::Graph& 
       std::vector<std::string> sizes;
       sizes.reserve(meta.sizes.size());
       for (const aten::Meta::Size& size : meta.sizes) sizes.push_back(size ? str(*size) : "?");
-      out << ": " << (meta.unsupported.empty() ? str(meta.dtype) : meta.unsupported) << "[" << join(sizes) << "]";
+      out << ": " << (meta.unsupported.empty() ? str(meta.dtype) : meta.unsupported) << "[" << join(sizes)
+          << "]";
     }
     parts.push_back(out.str());
   }
@@ -58,7 +73,8 @@ std::string declared(const std::vector<Argument>& arguments, const aten::Graph& 
 void print(std::ostream& out, const aten::Graph& graph, const std::string& indent) {
   for (const Argument& input : graph.inputs) out << indent << "input " << declared({input}, graph) << "\n";
   for (const aten::Node& node : graph.nodes) {
-    out << indent << declared(node.results, graph) << (node.results.empty() ? "" : " = ") << node.target << "(";
+    out << indent << declared(node.results, graph) << (node.results.empty() ? "" : " = ") << node.target
+        << "(";
     const char* before = "";
     for (const auto& [name, argument] : node.arguments) {
       out << before << name << (name.empty() ? "" : "=");

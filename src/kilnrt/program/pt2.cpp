@@ -18,7 +18,8 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr std::string_view how_to_export =
-    "KilnRT reads what torch.export.save(torch.export.export(model, inputs), \"model.pt2\") writes in PyTorch 2.9 "
+    "KilnRT reads what torch.export.save(torch.export.export(model, inputs), \"model.pt2\") writes in "
+    "PyTorch 2.9 "
     "or later";
 
 [[noreturn]] void foreign(std::string_view what) { fail<FormatError>("it is ", what, ". ", how_to_export); }
@@ -34,10 +35,12 @@ constexpr std::string_view how_to_export =
 
   if (head.empty()) foreign("empty");
   if (head.starts_with("PK")) fail<FormatError>("the archive is cut short or damaged; copy or save it again");
-  if (head.starts_with("version https://git-lfs")) foreign("a Git LFS pointer, whose file git lfs pull fetches");
+  if (head.starts_with("version https://git-lfs"))
+    foreign("a Git LFS pointer, whose file git lfs pull fetches");
   if (head.starts_with("\x93NUMPY")) foreign("a NumPy array");
   if (head.starts_with("GGUF")) foreign("a GGUF file");
-  if (head.size() > 10 && head.substr(8, 2) == "{\"") foreign("a safetensors file, which has weights but no graph");
+  if (head.size() > 10 && head.substr(8, 2) == "{\"")
+    foreign("a safetensors file, which has weights but no graph");
   if (head.starts_with("\x80")) foreign("a pickle, such as a state dict from an old torch.save");
   // An ONNX model starts with its small version number, as protobuf field 1, and goes on with another field.
   if (head.size() > 2 && head[0] == 8 && head[1] > 0 && head[1] < 32 &&
@@ -76,7 +79,8 @@ class Archive {
     zip_stat_t stat;
     require<FormatError>(has(name), "the archive lacks ", name.substr(1));
     if (zip_stat_index(zip_.get(), entries_.at(name), 0, &stat) != 0) damaged(name, zip_strerror(zip_.get()));
-    if (stat.comp_method == ZIP_CM_STORE && stat.encryption_method == ZIP_EM_NONE && stat.size != stat.comp_size) {
+    if (stat.comp_method == ZIP_CM_STORE && stat.encryption_method == ZIP_EM_NONE &&
+        stat.size != stat.comp_size) {
       damaged(name, "its sizes disagree");
     }
     return stat.size;
@@ -84,15 +88,16 @@ class Archive {
 
   Bytes read(const std::string& name) const {
     const uint64_t size = size_of(name);
-    const std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file(zip_fopen_index(zip_.get(), entries_.at(name), 0),
-                                                                 zip_fclose);
+    const std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file(
+        zip_fopen_index(zip_.get(), entries_.at(name), 0), zip_fclose);
     if (!file) damaged(name, zip_strerror(zip_.get()));
     // Asking for a byte more takes libzip to the end, where it compares the checksum.
     const std::shared_ptr<void> memory = allocate_host(size + 1);
     constexpr uint64_t piece = 1 << 20;
     uint64_t done = 0;
     for (zip_int64_t count = 1; count != 0 && done <= size; done += count) {
-      count = zip_fread(file.get(), static_cast<char*>(memory.get()) + done, std::min(piece, size + 1 - done));
+      count =
+          zip_fread(file.get(), static_cast<char*>(memory.get()) + done, std::min(piece, size + 1 - done));
       if (count < 0) damaged(name, zip_file_strerror(file.get()));
     }
     if (done != size) damaged(name, "its length is wrong");
@@ -117,9 +122,11 @@ class Archive {
 
 [[noreturn]] void explain_other_archive(const Archive& archive) {
   if (archive.folder_of("/constants.pkl")) foreign("a TorchScript file");
-  if (archive.folder_of("/data.pkl")) foreign("a state dict or another pickle from torch.save, with no graph");
+  if (archive.folder_of("/data.pkl"))
+    foreign("a state dict or another pickle from torch.save, with no graph");
   if (archive.folder_of("/serialized_exported_program.json")) foreign("an export from PyTorch 2.7 or older");
-  if (archive.folder_of(".pt2")) foreign("a zip archive with a .pt2 file inside, which must be unpacked first");
+  if (archive.folder_of(".pt2"))
+    foreign("a zip archive with a .pt2 file inside, which must be unpacked first");
   if (archive.folder_of(".npy")) foreign("an archive of NumPy arrays");
   foreign("a zip archive with no exported program");
 }
@@ -151,7 +158,8 @@ std::map<std::string, aten::Weight> read_weights(const Archive& archive, const s
   uint64_t total = 0;
   for (const char* kind : {"weights", "constants"}) {
     const std::string folder = str(root, "/data/", kind, "/");
-    for (aten::Payload& payload : aten::parse_payloads(archive.read_text(str(folder, model, "_", kind, "_config.json")))) {
+    for (aten::Payload& payload :
+         aten::parse_payloads(archive.read_text(str(folder, model, "_", kind, "_config.json")))) {
       const std::string& name = payload.weight.name;
       if (!wanted.contains(name)) continue;
       require<UnsupportedError>(!payload.pickled, "weight ", name,
@@ -175,7 +183,8 @@ std::map<std::string, aten::Weight> read_weights(const Archive& archive, const s
   aten::WeightStore store;
   for (aten::Payload& payload : payloads) {
     const Bytes& bytes = files[payload.file];
-    payload.weight.data = static_cast<const char*>(bytes.data.get()) + payload.offset * size_of(payload.weight.dtype);
+    payload.weight.data =
+        static_cast<const char*>(bytes.data.get()) + payload.offset * size_of(payload.weight.dtype);
     store.add(payload.weight, bytes);
   }
   return std::move(store).finish();

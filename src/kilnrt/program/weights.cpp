@@ -34,7 +34,8 @@ uint64_t dense_size(const HostWeight& weight) {
 // The number of leading axes, after which the elements lie in row-major order.
 size_t strided_axes(const HostWeight& weight) {
   size_t axes = weight.sizes.size();
-  for (int64_t run = 1; axes > 0 && (weight.sizes[axes - 1] == 1 || weight.strides[axes - 1] == run); --axes) {
+  for (int64_t run = 1; axes > 0 && (weight.sizes[axes - 1] == 1 || weight.strides[axes - 1] == run);
+       --axes) {
     run *= weight.sizes[axes - 1];
   }
   return axes;
@@ -50,7 +51,8 @@ Bytes dense_copy(const HostWeight& weight, size_t size) {
 
   int64_t offset = 0;
   for (size_t done = 0; done < size; done += run) {
-    std::memcpy(static_cast<char*>(memory.get()) + done, static_cast<const char*>(weight.data) + offset * element, run);
+    std::memcpy(static_cast<char*>(memory.get()) + done,
+                static_cast<const char*>(weight.data) + offset * element, run);
     for (size_t axis = index.size(); axis-- > 0;) {
       if (++index[axis] < weight.sizes[axis]) {
         offset += weight.strides[axis];
@@ -73,7 +75,8 @@ uint64_t span_of(const HostWeight& weight) {
                        "weight ", weight.name, " has impossible sizes or strides");
   if (is_empty(weight)) return 0;
   uint64_t elements = 1;
-  for (size_t i = 0; i < weight.sizes.size(); ++i) elements = bounded(weight.sizes[i] - 1, weight.strides[i], elements);
+  for (size_t i = 0; i < weight.sizes.size(); ++i)
+    elements = bounded(weight.sizes[i] - 1, weight.strides[i], elements);
   return bounded(elements, size_of(weight.dtype), 0);
 }
 

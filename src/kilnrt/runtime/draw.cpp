@@ -23,13 +23,15 @@ class Drawing {
  public:
   explicit Drawing(const Plan& plan) : plan_(plan), writers_(plan.buffers.size()) {}
 
-  void node(std::string_view title, std::string_view detail, const char* shape, const std::vector<BufferId>& reads,
-            const std::vector<BufferId>& writes) {
+  void node(std::string_view title, std::string_view detail, const char* shape,
+            const std::vector<BufferId>& reads, const std::vector<BufferId>& writes) {
     const int id = count_++;
-    out_ << "  n" << id << " [shape=" << shape << ", label=\"" << escaped(title) << "\\n" << escaped(detail) << "\"];\n";
+    out_ << "  n" << id << " [shape=" << shape << ", label=\"" << escaped(title) << "\\n"
+         << escaped(detail) << "\"];\n";
     for (const BufferId buffer : reads) {
       for (const int writer : writers_[buffer]) {
-        out_ << "  n" << writer << " -> n" << id << " [label=\"" << escaped(str(plan_.buffers[buffer].type)) << "\"];\n";
+        out_ << "  n" << writer << " -> n" << id << " [label=\"" << escaped(str(plan_.buffers[buffer].type))
+             << "\"];\n";
       }
     }
     for (const BufferId buffer : writes) writers_[buffer].insert(id);

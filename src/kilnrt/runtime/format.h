@@ -25,7 +25,7 @@ constexpr size_t align(size_t size) { return (size + data_alignment - 1) / data_
 constexpr int64_t repeated_expression = -1;
 
 // Gives the fields of a record, const or not, as a tuple of references.
-#define KILNRT_RECORD(Record, ...)                                                             \
+#define KILNRT_RECORD(Record, ...)                                                    \
   inline auto fields_of([[maybe_unused]] Record& r) { return std::tie(__VA_ARGS__); } \
   inline auto fields_of([[maybe_unused]] const Record& r) { return std::tie(__VA_ARGS__); }
 
@@ -65,7 +65,7 @@ KILNRT_RECORD(op::Softmax, r.axis, r.log)
 KILNRT_RECORD(op::Normalization, r.axes, r.epsilon, r.centered)
 KILNRT_RECORD(op::Matmul)
 KILNRT_RECORD(op::Convolution, r.windows, r.groups, r.transposed)
-KILNRT_RECORD(op::Attention, r.scale, r.causal)
+KILNRT_RECORD(op::Attention, r.scale, r.causal)  // a saved network is not yet lowered
 KILNRT_RECORD(op::Bind, r.symbol)
 KILNRT_RECORD(op::Check, r.message)
 KILNRT_RECORD(op::If, r.then_branch, r.else_branch)

@@ -32,7 +32,8 @@ InputBinder::InputBinder(const Network& network, Slots& slots) {
   for (const Value input : network.inputs()) {
     const bool is_updated = std::ranges::count(network.updates, input, &Update::target) > 0;
     ports_.push_back({input.as<op::Input>()->name, input.type(), is_updated});
-    for (int axis = 0; axis < input.rank(); ++axis) add_axis(static_cast<int>(ports_.size()) - 1, axis, slots);
+    for (int axis = 0; axis < input.rank(); ++axis)
+      add_axis(static_cast<int>(ports_.size()) - 1, axis, slots);
   }
 }
 
@@ -44,8 +45,9 @@ void InputBinder::add_axis(int port, int axis, Slots& slots) {
   }
   if (const auto terms = size.terms(); terms.size() != 1 || !terms[0].factor.is_symbol()) {
     const Expr given = Expr::symbol(str(ports_[port].name, ".shape[", axis, "]"), {.min = 0});
-    guards_.push_back({equal(given, size), str("input '", ports_[port].name, "': expected ", ports_[port].type,
-                                               ", so axis ", axis, " must have size ", size)});
+    guards_.push_back(
+        {equal(given, size), str("input '", ports_[port].name, "': expected ", ports_[port].type,
+                                 ", so axis ", axis, " must have size ", size)});
     size = given;
   }
   const auto [scale, symbol] = size.terms().front();

@@ -24,7 +24,8 @@ ContextPool::Loan::~Loan() { pool_.put({std::move(context_), queue_}); }
 std::unique_ptr<Context> ContextPool::take(Queue queue) {
   std::unique_lock lock(mutex_);
   // From the back: the context that ran last is the likeliest to be ready for these sizes.
-  auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const Idle& idle) { return idle.queue == queue; });
+  auto found =
+      std::find_if(idle_.rbegin(), idle_.rend(), [&](const Idle& idle) { return idle.queue == queue; });
   if (found == idle_.rend()) {
     found = std::find_if(idle_.rbegin(), idle_.rend(), [](const Idle& idle) { return !idle.queue; });
   }

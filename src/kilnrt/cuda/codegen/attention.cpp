@@ -1,51 +1,18 @@
+// Describes an attention step to attention.cuh or hopper_attention.cuh.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numbers>
 
+#include "kilnrt/cuda/codegen/attention_tiling.h"
 #include "kilnrt/cuda/codegen/generators.h"
-#include "kilnrt/cuda/codegen/source.h"
+#include "kilnrt/cuda/codegen/wgmma.h"
 
 namespace kilnrt::cuda {
 namespace {
 
 using kernel::Attention;
 using kernel::View;
-
-struct Tiling {
-  int query_warps, key_warps, warp_keys;
-  int stages = 2;
-  double cost = 0;
-
-  int stage_keys() const { return key_warps * warp_keys; }
-};
-
-bool holds_all_keys(const Attention& a, const Tiling& t) { return provably_at_most(a.k.sizes[2], t.stages * t.stage_keys()); }
-
-int stages_of(const Attention& a, const Tiling& t) {
-  return holds_all_keys(a, t) ? static_cast<int>(ceildiv(a.k.sizes[2].range().max, t.stage_keys()).value()) : t.stages;
-}
-
-int shared_bytes(const Attention& a, const Tiling& t) {
-  const auto padded = [](const View& view) {
-    return static_cast<int>(ceildiv(view.sizes[3], 16).value()) * 16;
-  };
-  const int tiles = 16 * t.query_warps * (padded(a.k) + 8) +
-                    stages_of(a, t) * t.stage_keys() * (padded(a.k) + padded(a.v) + 16);
-  return std::max(2 * tiles, (t.key_warps - 1) * 32 * t.query_warps * (16 + 2 * padded(a.v)));
-}
-
-int64_t block_count(const Attention& a, const Tiling& t, const Setting& setting) {
-  return setting(a.q.sizes[0] * a.q.sizes[1] * ceildiv(a.q.sizes[2], 16 * t.query_warps));
-}
-
-// In cycles, for heads of 64: a processor's loads and products, and one warp's own latency.
-double estimate(const Attention& a, const Tiling& t, const Setting& setting) {
-  const double blocks = std::ceil(static_cast<double>(block_count(a, t, setting)) / setting.gpu.processors);
-  const auto stages = static_cast<double>(setting(ceildiv(a.k.sizes[2], t.stage_keys())));
-  const double warp_work = stages * (14.0 * t.warp_keys + 150) + (t.key_warps > 1 ? 80 * t.key_warps : 0);
-  const double loads = 5 * stages * t.stage_keys();
-  return blocks * (loads + warp_work * t.query_warps * t.key_warps / 4) + warp_work + 300 * stages;
-}
 
 bool is_aligned(const View& view, int elements) {
   const auto fits = [&](int i) { return view.sizes[i] == 1 || provably_multiple(view.strides[i], elements); };
@@ -74,9 +41,12 @@ void define_mask(Source& source, const Attention& a) {
   // A mask may add the lowest number there is, which cannot be scaled before it is subtracted.
   source.define("SCORES_ARE_HUGE", scales_first || a.q.dtype == DType::bf16);
   const std::string score = scales_first ? "score * " + number(a.attributes.scale) : "score";
+  const bool rounds = adds && a.attributes.spelled_out && is_half(a.mask->dtype);
+  const std::string sum =
+      str(rounds ? str("rounded<", stored_type(a.mask->dtype), ">") : "", "(", score, " + widen(mask[i]))");
   source.line("using MaskPair = Pack<", a.mask ? stored_type(a.mask->dtype) : "bool", ", 2>;");
   source.line("DEVICE float masked(float score, MaskPair mask, int i) { return ",
-              adds     ? score + " + widen(mask[i])"
+              adds     ? sum
               : a.mask ? "mask[i] ? " + score + " : " + number(-HUGE_VAL)
                        : score,
               "; }");
@@ -95,31 +65,60 @@ void define_mask(Source& source, const Attention& a) {
   source.line("}");
 }
 
-Launch write(const Attention& a, const Tiling& t, const Setting& setting) {
+bool copy_engine_takes(const View& view, const Setting& setting) {
+  const auto is_repeated = [&](int i) { return view.sizes[i] != 1 && setting(view.strides[i]) == 0; };
+  return is_aligned(view, 8) && setting(count_of(view.sizes)) > 0 && !is_repeated(0) && !is_repeated(1) &&
+         !is_repeated(2);
+}
+
+TensorMap map_of(const View& view, int rows, const Setting& setting) {
+  TensorMap map{view.buffer, view.dtype, setting(view.offset), {}, {}, {64, rows, 1, 1}};
+  for (int axis = 3; axis >= 0; --axis) {
+    map.sizes.push_back(setting(view.sizes[axis]));
+    map.strides.push_back(view.sizes[axis] == 1 ? 8 : setting(view.strides[axis]));
+  }
+  return map;
+}
+
+Launch write(const Attention& a, const AttentionTiling& t, const Setting& setting) {
   Source source(setting);
   source.line("using Element = ", stored_type(a.q.dtype), ";");
   source.define("ELEMENT_NAME", str('"', stored_type(a.q.dtype), '"'));
   const std::pair<const char*, Expr> values[] = {
       {"HEADS", a.q.sizes[1]},
+      {"HEADS_A_GROUP", floordiv(a.q.sizes[1], a.k.sizes[1])},
       {"QUERIES", a.q.sizes[2]},
       {"KEYS", a.k.sizes[2]},
       {"DEPTH", a.k.sizes[3]},
       {"VALUE_DEPTH", a.v.sizes[3]},
+      {"PADDED_VALUE_DEPTH", t.padded(a.v)},
       {"CAUSAL", a.attributes.causal},
+      {"BLIND_IS_NAN", a.attributes.spelled_out},
       {"QUERY_WARPS", t.query_warps},
       {"KEY_WARPS", t.key_warps},
       {"WARP_KEYS", t.warp_keys},
-      {"STAGES", stages_of(a, t)}, {"AHEAD", stages_of(a, t) - (holds_all_keys(a, t) ? 0 : 1)},
+      {"STAGES", t.stages},
+      {"AHEAD", t.stages - (t.holds_all_keys ? 0 : 1)},
+      {"RESIDENTS", t.residents},
       {"ALIGNED", is_aligned(a.q, 8) && is_aligned(a.k, 8) && is_aligned(a.v, 8)}};
   for (const auto& [macro, value] : values) source.define(macro, value);
-  const std::pair<const char*, const View&> operands[] = {
-      {"query_row", a.q}, {"key_row", a.k}, {"value_row", a.v}, {"out_row", a.out}};
-  for (const auto& [function, view] : operands) define_rows(source, function, view, a.q.sizes[1]);
+  define_rows(source, "out_row", a.out, a.q.sizes[1]);
   define_mask(source, a);
-  source.line(device_file("attention"));
-  Launch launch =
-      source.finish("kilnrt_attention", block_count(a, t, setting), 32 * t.query_warps * t.key_warps);
-  launch.shared_bytes = shared_bytes(a, t);
+  std::vector<TensorMap> maps;
+  if (t.by_warpgroups) {
+    maps = {map_of(a.q, 16 * t.query_warps, setting), map_of(a.k, t.warp_keys, setting),
+            map_of(a.v, t.warp_keys, setting)};
+    define_wgmma(source, "score", a.q.dtype, t.warp_keys);
+    define_wgmma(source, "mix", a.q.dtype, 64, true);
+  } else {
+    const std::pair<const char*, const View&> operands[] = {
+        {"query_row", a.q}, {"key_row", a.k}, {"value_row", a.v}};
+    for (const auto& [function, view] : operands) define_rows(source, function, view, a.q.sizes[1]);
+  }
+  source.line(device_file("softmax"), device_file(t.by_warpgroups ? "hopper_attention" : "attention"));
+  Launch launch = source.finish("kilnrt_attention", t.blocks, 32 * t.query_warps * t.key_warps,
+                                std::move(maps), t.by_warpgroups ? device_file("hopper") : "");
+  launch.shared_bytes = t.shared_bytes;
   return launch;
 }
 
@@ -134,19 +133,14 @@ bool suits_attention_kernel(const Layer& layer) {
          (mask == DType::boolean || arithmetic_type(mask) == DType::f32);
 }
 
-Candidates attention_candidates(const Attention& attention, const Setting& setting) {
-  std::vector<Tiling> tilings = {{1, 4, 16}, {1, 4, 32}, {1, 8, 16}, {1, 8, 32}, {1, 4, 64}, {2, 4, 32},
-                                 {2, 2, 64}, {2, 4, 64}, {4, 2, 32}, {4, 2, 64}, {4, 1, 64, 3}, {4, 1, 32, 4}, {8, 1, 64, 4}, {8, 1, 32, 4}, {7, 1, 64, 4}, {7, 1, 32, 7}, {2, 1, 32}};
-  std::erase_if(tilings,
-                [&](const Tiling& t) { return shared_bytes(attention, t) > setting.gpu.shared_bytes; });
-  for (Tiling& t : tilings) t.cost = estimate(attention, t, setting);
-  std::ranges::stable_sort(tilings, {}, &Tiling::cost);
-  tilings.resize(std::min(tilings.size(), setting.breadth(6, 24)));
+Candidates attention_candidates(const Attention& a, const Setting& setting) {
+  const bool may_use_warpgroups = setting.gpu.architecture == 90 &&
+                                  std::ranges::all_of(std::array{&a.q, &a.k, &a.v}, [&](const View* view) {
+                                    return copy_engine_takes(*view, setting);
+                                  });
   Candidates candidates;
-  for (const Tiling& t : tilings) {
-    candidates.push_back({str("attention ", t.query_warps, "x", t.key_warps, " warps of ", t.warp_keys),
-                          [&, t] { return Recipe{{write(attention, t, setting)}}; }});
-  }
+  for (const AttentionTiling& t : attention_tilings(a, setting, may_use_warpgroups))
+    candidates.push_back({t.name(), [&, t] { return Recipe{{write(a, t, setting)}}; }});
   return candidates;
 }
 

@@ -91,7 +91,8 @@ Candidates depthwise_candidates(const kernel::Step& step, const Setting& setting
     }
   }
   std::ranges::stable_sort(tilings, {}, &Tiling::cost);
-  tilings.resize(std::min<size_t>(tilings.size(), setting.breadth(3, 16)));
+  tilings.resize(std::min<size_t>(tilings.size(),
+                                  setting.breadth(setting(count_of(conv.out.sizes)) < 1 << 19 ? 1 : 3, 16)));
   Candidates candidates;
   for (const Tiling& t : tilings) {
     candidates.push_back({str("depthwise ", t.y, "x", t.x, "x", t.width),

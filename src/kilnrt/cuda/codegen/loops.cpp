@@ -262,7 +262,8 @@ Candidates loop_candidates(const Kernel& kernel, const Setting& setting) {
   const Geometry guess = choose_geometry(joined, setting);
   std::vector<Geometry> geometries = {guess};
   // Only for large kernels does the choice matter enough to be timed.
-  if (points(joined.axes, setting) * points(joined.row, setting) >= 1 << 20 && kernel.stores[0].mask == kernel::none) {
+  if (points(joined.axes, setting) * points(joined.row, setting) >= 1 << 20 &&
+      kernel.stores[0].mask == kernel::none) {
     const auto is_strided = [&](const Node& node) {
       return node.kind == Kind::load && !joined.axes.empty() && depends_on(node.index, joined.axes.back()) &&
              stride_of(node.index, joined.axes.back()) != 1;
@@ -273,7 +274,8 @@ Candidates loop_candidates(const Kernel& kernel, const Setting& setting) {
       geometries.push_back({width, 1, guess.threads});
     // With all of a short axis in one thread, divisions of its index are done by the compiler.
     for (const int width : {16, 32}) {
-      if (width_is_open && joined.axes.back().extent() == width) geometries.push_back({width, 1, guess.threads});
+      if (width_is_open && joined.axes.back().extent() == width)
+        geometries.push_back({width, 1, guess.threads});
     }
     for (const int parts : {guess.parts / 2, guess.parts * 2}) {
       if (guess.along_row || joined.row.empty() || parts < 1 || parts > guess.threads) continue;

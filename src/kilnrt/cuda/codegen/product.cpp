@@ -4,6 +4,7 @@
 #include "kilnrt/cuda/codegen/epilogue.h"
 #include "kilnrt/cuda/codegen/generators.h"
 #include "kilnrt/cuda/codegen/product_tiling.h"
+#include "kilnrt/cuda/codegen/wgmma.h"
 
 namespace kilnrt::cuda {
 namespace {
@@ -90,21 +91,6 @@ std::vector<TensorMap> tensor_maps(const Product& p, const ProductTiling& t, con
            {t.tile_k, 1, t.tile_n}}};
 }
 
-// The instruction names each of a thread's sums.
-void define_multiply(Source& source, DType dtype, int tile_n) {
-  std::vector<std::string> slots;
-  std::vector<std::string> operands;
-  for (int i = 0; i < tile_n / 2; ++i) {
-    slots.push_back(str("%", i));
-    operands.push_back(str("\"+f\"(d[", i, "])"));
-  }
-  const char* type = is_half(dtype) ? stored_type(dtype) : "tf32";
-  source.line("DEVICE void multiply(float (&d)[", tile_n / 2, "], u64 a, u64 b) {");
-  source.line("asm volatile(\"wgmma.mma_async.sync.aligned.m64n", tile_n, "k", 32 / size_of(dtype), ".f32.",
-              type, ".", type, " {", join(slots), "}, %", tile_n / 2, ", %", tile_n / 2 + 1, ", 1, 1, 1",
-              is_half(dtype) ? ", 0, 0" : "", ";\" : ", join(operands), " : \"l\"(a), \"l\"(b));\n}");
-}
-
 void define_bias(Source& source, const Product& p) {
   source.line("DEVICE void bias_at(const Params& p, int column, float (&pair)[2]) {");
   if (p.bias && provably_multiple(p.columns, 2) && provably_multiple(p.bias->offset, 2)) {
@@ -141,11 +127,10 @@ Launch write(const kernel::Step& step, const Product& p, const ProductTiling& t,
                                                  {"EXCHANGE_BYTES", t.exchange_bytes},
                                                  {"BLOCK_THREADS", t.threads},
                                                  {"CONSTANT_WEIGHTS", constant},
-                                                 {"ROWS_FIRST", setting(p.rows) < p.columns.value()},
-                                                 {"EAGER_START", getenv("KILNRT_X_EAGER") != nullptr}};
+                                                 {"ROWS_FIRST", setting(p.rows) < p.columns.value()}};
   for (const auto& [macro, value] : values) source.define(macro, value);
   define_windows(source, p.geometry);
-  define_multiply(source, p.a.dtype, t.tile_n);
+  define_wgmma(source, "multiply", p.a.dtype, t.tile_n);
   define_bias(source, p);
   write_epilogue(source, step, width);
   source.line(device_file("product"));
@@ -188,7 +173,9 @@ Candidates product_candidates(const kernel::Step& step, const Setting& setting) 
                          epilogue_cost(step),
                          !p->rows.is_constant()};
   Candidates candidates;
-  for (const ProductTiling& t : product_tilings(size, setting.gpu, setting.breadth(5, 24))) {
+  // Each candidate costs a compilation, and only in a large product do they differ by much.
+  const bool is_large = size.rows * size.columns * (size.channels * size.taps + 256) >= int64_t{1} << 30;
+  for (const ProductTiling& t : product_tilings(size, setting.gpu, setting.breadth(is_large ? 4 : 2, 24))) {
     candidates.push_back(
         {t.name(), [&step, &setting, p, t] { return Recipe{{write(step, *p, t, setting)}}; }});
   }

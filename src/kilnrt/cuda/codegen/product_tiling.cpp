@@ -25,15 +25,15 @@ bool complete(ProductTiling& t, const ProductSize& size, const Gpu& gpu) {
   if (sums + 56 > registers || steps < 2 * t.split - 1) return false;
   // A cluster must lie within one group of processors, which leaves some of each group unused.
   const int64_t usable = gpu.processors - (t.split > 2 ? 2 * t.split : 0);
-  if (t.split > 1 && (t.alternate || trades_registers || tiles * t.split > usable * t.residents)) return false;
+  if (t.split > 1 && (t.alternate || trades_registers || tiles * t.split > usable * t.residents))
+    return false;
 
   t.blocks = t.split > 1 ? tiles * t.split : std::min<int64_t>(tiles, int64_t{gpu.processors} * t.residents);
   if (t.alternate && tiles <= t.blocks) return false;
   if (t.residents > 2 && tiles <= int64_t{gpu.processors} * (t.residents - 1)) return false;
   t.chunk = t.tile_n % 64 == 0 && size.element_bytes == 2 ? 64 : t.tile_n % 32 == 0 ? 32 : 16;
-  t.exchange_bytes = t.split > 1
-                         ? static_cast<int>(divide_up(t.tile_m, t.split) | 1) * t.split * t.tile_n * 4
-                         : t.teams * 64 * (t.chunk + 8) * size.element_bytes;
+  t.exchange_bytes = t.split > 1 ? static_cast<int>(divide_up(t.tile_m, t.split) | 1) * t.split * t.tile_n * 4
+                                 : t.teams * 64 * (t.chunk + 8) * size.element_bytes;
   constexpr int reserved = 1024;  // by the system, for each block
   constexpr int barrier_bytes = 512;
   const int stage_bytes = (t.tile_m + t.tile_n) * row_bytes;

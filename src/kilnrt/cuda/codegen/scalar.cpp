@@ -140,7 +140,7 @@ void ScalarWriter::write_loop(NodeId id) {
       return for_lanes(is_wide(id), total + " = " + fold_text(node.fn, total, values_[node.args[0]]));
     const bool is_short = provably_at_most(count_of(kernel::extents_of(left)), 36);
     if (is_short && is_static(kernel::extents_of(left))) unrolled_.push_back(left[0]);
- const std::string limit = source_.index(left[0].extent());
+    const std::string limit = source_.index(left[0].extent());
     const std::string& x = source_.name(left[0]);
     scoped(str("#pragma unroll",
                is_short           ? ""
@@ -167,9 +167,13 @@ void ScalarWriter::write_let(NodeId id) {
 // The packs do not depend on an unrolled loop's position in them, so the compiler loads each once.
 bool ScalarWriter::write_span(NodeId id) {
   const Node& node = kernel_.nodes[id];
-  if (node.kind != Kind::load || node.buffer == source_.setting().workspace() || width_ < 4 || size_of(node.dtype) > 4) return false;
+  if (node.kind != Kind::load || node.buffer == source_.setting().workspace() || width_ < 4 ||
+      size_of(node.dtype) > 4)
+    return false;
   const auto stride = stride_of(node.index, lane_);
-  if (!stride || (*stride != 1 && *stride != 2) || std::ranges::any_of(wide_lets_, [&](const Expr& let) { return depends_on(node.index, let); })) return false;
+  if (!stride || (*stride != 1 && *stride != 2) ||
+      std::ranges::any_of(wide_lets_, [&](const Expr& let) { return depends_on(node.index, let); }))
+    return false;
   const int pack = std::min(width_, 16 / size_of(node.dtype));
   const Expr count = count_of(source_.setting().buffers[node.buffer].type.shape);
   Expr near = node.index.offset();
@@ -183,7 +187,8 @@ bool ScalarWriter::write_span(NodeId id) {
   if (packs.value() > 5 || !provably_multiple(count, pack) || !provably_at_most(pack, count)) return false;
   const std::string base = source_.buffer(node.buffer, node.dtype);
   const std::string start = source_.index(node.index - near + first);
-  source_.line("const Span<", stored_type(node.dtype), ", ", pack, ", ", packs, "> span", id, "(", base, ", (I)", start, ", (I)", source_.index(count), ");");
+  source_.line("const Span<", stored_type(node.dtype), ", ", pack, ", ", packs, "> span", id, "(", base,
+               ", (I)", start, ", (I)", source_.index(count), ");");
   values_[id] = declare(id);
   for_lanes(true, str(values_[id], " = widen(span", id, "[", source_.index(near - first), "])"));
   if (node.mask != none) for_lanes(true, str("if (!", values_[node.mask], ") ", values_[id], " = 0"));

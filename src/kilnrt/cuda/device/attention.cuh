@@ -1,4 +1,4 @@
-// Attention with a running softmax, on the tensor cores of Ampere and later.
+// Attention on the tensor cores of Ampere and later. On Hopper it serves problems with few queries.
 //
 // A block has QUERY_WARPS by KEY_WARPS warps. Each takes 16 queries, and WARP_KEYS keys of every stage;
 // warps with the same queries pool their results at the end, which keeps small problems short.
@@ -8,13 +8,11 @@ constexpr int THREADS = 32 * QUERY_WARPS * KEY_WARPS;
 constexpr int BLOCK_QUERIES = 16 * QUERY_WARPS;
 constexpr int STAGE_KEYS = WARP_KEYS * KEY_WARPS;
 constexpr int DEPTH_16 = (DEPTH + 15) / 16;
-constexpr int VALUE_16 = (VALUE_DEPTH + 15) / 16;
+constexpr int VALUE_16 = PADDED_VALUE_DEPTH / 16;
 // Eight more elements a row keep the rows of a fragment in different banks.
 constexpr int KEY_PITCH = 16 * DEPTH_16 + 8;
 constexpr int VALUE_PITCH = 16 * VALUE_16 + 8;
 constexpr int STAGE_ELEMENTS = STAGE_KEYS * (KEY_PITCH + VALUE_PITCH);
-constexpr float LOG2_E = 1.4426950408889634f;
-#define MINUS_INFINITY __int_as_float(0xff800000)
 
 DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
 
@@ -35,12 +33,6 @@ DEVICE void load_transposed(unsigned (&r)[4], const Element* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                : "r"(shared_address(row)));
-}
-
-// The hardware's 2^x is good to 2 units in the last place, far below the rounding to Element that follows.
-DEVICE float exp2_of(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
 }
 
 // Starts to copy COUNT rows from row `first` on, with zeros beyond `limit` rows and LENGTH columns.
@@ -65,36 +57,10 @@ DEVICE void copy_rows(Element* to, int first, int limit, RowAt row_at) {
   }
 }
 
-DEVICE float across_quad(float x, bool sum) {
-#pragma unroll
-  for (int mask = 1; mask < 4; mask *= 2)
-    x = sum ? x + from_lane_xor(x, mask) : fmaxf(x, from_lane_xor(x, mask));
-  return x;
-}
-
-// What a thread knows of its two query rows, eight apart.
-struct Running {
-  float top[2], total[2];
-  float out[2 * VALUE_16][4];
-
-  // Moves to the maximum `peak`, and gives what is to be subtracted from scores before exp.
-  DEVICE float raise(int r, float peak) {
-    peak = fmaxf(peak, top[r]);
-    const float base = peak == MINUS_INFINITY ? 0 : peak;
-    const float shrink = exp2_of((top[r] - base) * UNIT);
-    top[r] = peak;
-    total[r] *= shrink;
-#pragma unroll
-    for (int j = 0; j < 4 * VALUE_16; ++j) out[j / 2][2 * r + j % 2] *= shrink;
-    return base;
-  }
-};
-
 DEVICE void attend(const Params& p, Running& state, const unsigned (&queries)[DEPTH_16][4],
-                   const Element* keys, const Element* values, const MaskPair (&masks)[WARP_KEYS / 8][2],
-                   int query, int key) {
+                   const Element* keys, const Element* values, const Masks& masks, int query, int key) {
   const int lane = threadIdx.x % 32;
-  float scores[WARP_KEYS / 8][4] = {};
+  Scores scores = {};
 #pragma unroll
   for (int d = 0; d < DEPTH_16; ++d) {
 #pragma unroll
@@ -105,44 +71,16 @@ DEVICE void attend(const Params& p, Running& state, const unsigned (&queries)[DE
       multiply(scores[2 * j + 1], queries[d], k[2], k[3]);
     }
   }
-  const bool at_edge = key + WARP_KEYS > KEYS || (CAUSAL && key + WARP_KEYS - 1 > query);
-#pragma unroll
-  for (int i = 0; i < WARP_KEYS / 2; ++i)
-    scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], masks[i / 4][i % 4 / 2], i % 2);
-  if (at_edge) {
-#pragma unroll
-    for (int i = 0; i < WARP_KEYS / 2; ++i) {
-      const int column = key + i / 4 * 8 + lane % 4 * 2 + i % 2;
-      if (column >= KEYS || (CAUSAL && column > query + lane / 4 + i % 4 / 2 * 8))
-        scores[i / 4][i % 4] = MINUS_INFINITY;
-    }
-  }
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    float peak = MINUS_INFINITY;
-#pragma unroll
-    for (int j = 0; j < WARP_KEYS / 4; ++j) peak = fmaxf(peak, scores[j / 2][2 * r + j % 2]);
-    const float base = state.raise(r, across_quad(peak, false));
-#pragma unroll
-    for (int j = 0; j < WARP_KEYS / 4; ++j) {
-      float& score = scores[j / 2][2 * r + j % 2];
-      score = exp2_of(SCORES_ARE_HUGE ? (score - base) * UNIT : fmaf(score, UNIT, -base * UNIT));
-      state.total[r] += score;
-    }
-  }
+  Weights weights;
+  weigh(p, state, scores, masks, query, key, weights);
 #pragma unroll
   for (int j = 0; j < WARP_KEYS / 16; ++j) {
-    unsigned weights[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      weights[i] = pair_of(Element{}, scores[2 * j + i / 2][i % 2 * 2], scores[2 * j + i / 2][i % 2 * 2 + 1]);
-    }
 #pragma unroll
     for (int d = 0; d < VALUE_16; ++d) {
       unsigned v[4];
       load_transposed(v, values + (16 * j + lane % 16) * VALUE_PITCH + 16 * d + lane / 16 * 8);
-      multiply(state.out[2 * d], weights, v[0], v[1]);
-      multiply(state.out[2 * d + 1], weights, v[2], v[3]);
+      multiply(state.out[2 * d], weights[j], v[0], v[1]);
+      multiply(state.out[2 * d + 1], weights[j], v[2], v[3]);
     }
   }
 }
@@ -186,12 +124,10 @@ KERNEL(kilnrt_attention, THREADS) {
   const int lane = threadIdx.x % 32;
   const int query_warp = threadIdx.x / 32 % QUERY_WARPS;
   const int key_warp = threadIdx.x / 32 / QUERY_WARPS;
-  const unsigned query_blocks = (QUERIES + BLOCK_QUERIES - 1) / BLOCK_QUERIES;
-  const int first_query = (query_blocks - 1 - blockIdx.x % query_blocks) * BLOCK_QUERIES;  // longest first
-  const int head = BLOCK / query_blocks % (unsigned)HEADS;
-  const int batch = BLOCK / query_blocks / (unsigned)HEADS;
+  const Place place(p);
+  const int batch = place.batch, head = place.head, first_query = place.first_query,
+            seen_keys = place.seen_keys;
   const int query = first_query + 16 * query_warp;
-  const int seen_keys = CAUSAL ? min((int)KEYS, first_query + BLOCK_QUERIES) : (int)KEYS;
   const auto copy_stage = [&](int key) {
     if (key >= seen_keys) return;
     Element* to = stages + key / STAGE_KEYS % STAGES * STAGE_ELEMENTS;
@@ -204,7 +140,7 @@ KERNEL(kilnrt_attention, THREADS) {
   wait_for_inputs();
   copy_rows<BLOCK_QUERIES, DEPTH, KEY_PITCH>(memory, first_query, QUERIES,
                                              [&](int i) { return query_row(p, batch, head, i); });
-  #pragma unroll 1
+#pragma unroll 1
   for (int stage = 0; stage < AHEAD; ++stage) {
     copy_stage(stage * STAGE_KEYS);
     asm volatile("cp.async.commit_group;");
@@ -215,12 +151,8 @@ KERNEL(kilnrt_attention, THREADS) {
 #pragma unroll 1
   for (int start = 0; start < seen_keys; start += STAGE_KEYS) {
     const int key = start + key_warp * WARP_KEYS;
-    MaskPair masks[WARP_KEYS / 8][2];
-#pragma unroll
-    for (int i = 0; i < WARP_KEYS / 4; ++i) {
-      const int row = min(query + lane / 4 + i % 2 * 8, (int)QUERIES - 1);
-      masks[i / 2][i % 2] = mask_pair(p, batch, head, row, key + i / 2 * 8 + lane % 4 * 2);
-    }
+    Masks masks;
+    load_masks(p, masks, batch, head, query, key);
     asm volatile("cp.async.wait_group %0;" ::"n"(AHEAD - 1) : "memory");
     __syncthreads();
     if (AHEAD < STAGES) copy_stage(start + AHEAD * STAGE_KEYS);
@@ -239,17 +171,5 @@ KERNEL(kilnrt_attention, THREADS) {
   }
   asm volatile("cp.async.wait_all;" ::: "memory");
   if (KEY_WARPS > 1) pool_key_warps(state, (float*)memory, key_warp);
-  if (key_warp > 0) return;
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const float total = across_quad(state.total[r], true);
-    const float share = total == 0 ? 0 : 1 / total;
-    const int row = query + lane / 4 + 8 * r;
-    if (row >= QUERIES) continue;
-#pragma unroll
-    for (int j = 0; j < VALUE_DEPTH / 8; ++j) {
-      const float pair[2] = {state.out[j][2 * r] * share, state.out[j][2 * r + 1] * share};
-      store_pack<2>(out_row(p, batch, head, row) + 8 * j + lane % 4 * 2, pair);
-    }
-  }
+  if (key_warp == 0) store_results(p, state, batch, head, query);
 }

@@ -46,6 +46,14 @@ DEVICE void copy_box(unsigned to, unsigned barrier, const TensorMap& map, int x,
       : "memory");
 }
 
+DEVICE void copy_box(unsigned to, unsigned barrier, const TensorMap& map, int x, int y, int z, int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%2, {%3, %4, %5, %6}], [%1];" ::"r"(to),
+      "r"(barrier), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
 DEVICE void prefetch_box(const TensorMap& map, int x, int y, int z) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x), "r"(y),
                "r"(z));
@@ -87,3 +95,4 @@ DEVICE void products_wait() {
 
 // Keeps the compiler from moving uses of a register across the asynchronous products.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+DEVICE void pin(unsigned& x) { asm volatile("" : "+r"(x)::"memory"); }

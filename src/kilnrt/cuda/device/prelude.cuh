@@ -86,7 +86,8 @@ struct Span {
   template <typename Index>
   DEVICE Span(const T* buffer, Index start, Index size) {
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) packs[i] = load_pack<N>(buffer + (start + i * N < 0 || start + i * N >= size ? 0 : start + i * N));
+    for (int i = 0; i < COUNT; ++i)
+      packs[i] = load_pack<N>(buffer + (start + i * N < 0 || start + i * N >= size ? 0 : start + i * N));
   }
   DEVICE T operator[](int i) const { return packs[i / N][i % N]; }
 };

@@ -189,7 +189,7 @@ DEVICE void run_tiles(const Params& p, Shared shared, char* exchange, int team) 
     start_from_bias(p, sums, tile.column, true);
     if (round < TEAMS) {
       wait_for_inputs();
-      if (!EAGER_START) let_next_kernel_start();
+      let_next_kernel_start();
     }
     Patch<16, CHUNK, 32> next;
     next.fetch(p, corner(0));
@@ -220,7 +220,9 @@ DEVICE void run_tiles(const Params& p, Shared shared, char* exchange, int team) 
 DEVICE void run_split_tile(const Params& p, Shared shared, char* exchange, int team, int steps) {
   constexpr int SHARE = (TILE_M + SPLIT - 1) / SPLIT;
   // Columns go in groups of eight, row after row, so that what a warp sends at once is contiguous.
-  const auto cell = [](int from, int y, int x) { return ((from * (TILE_N / 8) + x / 8) * (SHARE | 1) + y) * 8 + x % 8; };
+  const auto cell = [](int from, int y, int x) {
+    return ((from * (TILE_N / 8) + x / 8) * (SHARE | 1) + y) * 8 + x % 8;
+  };
   const int rank = blockIdx.x % SPLIT;
   const Tile tile = tile_at(p, blockIdx.x / SPLIT);
   const Tile corner{tile.row + rank * SHARE, tile.column};
@@ -229,7 +231,7 @@ DEVICE void run_split_tile(const Params& p, Shared shared, char* exchange, int t
   start_from_bias(p, sums, tile.column, rank == 0);
   cluster_wait();
   wait_for_inputs();
-  if (!EAGER_START) let_next_kernel_start();
+  let_next_kernel_start();
   Patch<SHARE, TILE_N, 128 * TEAMS> patch;
   patch.fetch(p, corner, height);
   accumulate(sums, shared, team, 0, steps);
@@ -271,7 +273,6 @@ extern "C" __global__ void CLUSTER __launch_bounds__(BLOCK_THREADS, RESIDENTS)
   extern __shared__ __align__(1024) char memory[];
   const Shared shared{(unsigned)__cvta_generic_to_shared(memory)};
   const int team = __shfl_sync(0xffffffff, threadIdx.x / 128, 0);
-  if (EAGER_START) let_next_kernel_start();
   if (threadIdx.x == 128 * TEAMS) {
     prefetch_map(p.map0);
     prefetch_map(p.map1);

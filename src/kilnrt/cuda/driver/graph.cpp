@@ -40,7 +40,7 @@ Graph::Nodes Graph::add(BoundAction& action, Addresses addresses, const Nodes& a
     CUgraphNodeType type{};
     KILNRT_CU(cuGraphNodeGetType, before, &type);
     CUgraphEdgeData edge{};
-    if (type == CU_GRAPH_NODE_TYPE_KERNEL && device_.gpu().architecture >= 90 && !getenv("KILNRT_X_NOPDL")) {
+    if (type == CU_GRAPH_NODE_TYPE_KERNEL && device_.gpu().architecture >= 90) {
       edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
       edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
     }

@@ -75,9 +75,7 @@ void Kernels::load(const std::vector<const Launch*>& launches) {
   std::vector<const Launch*> missing = launches;
   std::erase_if(missing,
                 [&](const Launch* launch) { return loaded_.contains(binary_key(*launch, device_.gpu())); });
-  const auto t0 = std::chrono::steady_clock::now(); // XTIME
-auto binaries = compile(missing, device_.gpu(), cache_);
-if (!missing.empty()) fprintf(stderr, "XTIME compile %zu %.2f at %.2f\n", binaries.size(), std::chrono::duration<double>(std::chrono::steady_clock::now() - t0).count(), std::chrono::duration<double>(t0.time_since_epoch()).count()); // XTIME
+  auto binaries = compile(missing, device_.gpu(), cache_);
   for (const Launch* launch : missing) {
     const std::string key = binary_key(*launch, device_.gpu());
     if (loaded_.contains(key)) continue;
@@ -92,9 +90,8 @@ if (!missing.empty()) fprintf(stderr, "XTIME compile %zu %.2f at %.2f\n", binari
                 launch->shared_bytes);
     }
     // Kernels can share a processor, and so overlap, only if they split its L1 and shared memory alike.
-    if (!getenv("KILNRT_X_NOCARVE") &&
-        (launch->shared_bytes > 0 ||
-         launch->blocks * launch->threads <= 1024 * int64_t{device_.gpu().processors})) {
+    if (launch->shared_bytes > 0 ||
+        launch->blocks * launch->threads <= 1024 * int64_t{device_.gpu().processors}) {
       KILNRT_CU(cuFuncSetAttribute, kernel.function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100);
     }
     loaded_.emplace(key, std::move(kernel));

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "kilnrt/kernel/step.h"
+
+namespace kilnrt::kernel {
+
+// Turns softmax(q @ k * scale + mask) @ v into one Attention layer, where the target has a kernel for it.
+std::unique_ptr<Network> recognize_attention(const Network& network, const Target& target);
+
+}  // namespace kilnrt::kernel

@@ -1,0 +1,134 @@
+"""What a call launches, for the main fusions. Each case is also compared with eager."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+
+from harness import assert_matches_eager
+
+# The emulated device spells products out as loops, so its steps are not the GPU's.
+pytestmark = pytest.mark.heavy
+
+
+class Layers(nn.Module):
+    """A function of some layers and then the inputs."""
+
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.function(*self.layers, *inputs)
+
+
+def linears(count, width=16):
+    return [nn.Linear(width, width) for _ in range(count)]
+
+
+def rotary(x, cos, sin):
+    low, high = x.chunk(2, -1)
+    return x * cos + torch.cat([-high, low], -1) * sin
+
+
+def add_and_norm(x, y):
+    total = x + y
+    return total, F.layer_norm(total, total.shape[-1:])
+
+
+def self_attention(q, k, v, x):
+    heads = (layer(x).unflatten(-1, (2, -1)).transpose(1, 2) for layer in (q, k, v))
+    return F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+
+
+ROWS = randn(3, 5, 16)
+IMAGE = randn(1, 8, 1, 1)  # one pixel lies alike in either layout, so nothing is transposed
+
+# The name, the model, its inputs, and the kinds of its steps.
+FUSIONS = [
+    ("elementwise", lambda x: torch.where(x > 0, x.log1p(), x.expm1()).T[1:] * 2, [ROWS[0]], "kernel"),
+    ("softmax", lambda x: (x * 2 + 1).softmax(-1).half(), [ROWS], "kernel"),
+    ("residual_and_norm", add_and_norm, [ROWS, -ROWS], "kernel"),
+    ("rotary", rotary, [ROWS, ROWS[0].cos(), ROWS[0].sin()], "kernel"),
+    ("activation_into_pool", lambda x: F.max_pool2d(x.relu(), 2), [randn(1, 2, 6, 6)], "kernel"),
+    ("matmul_epilogue", Layers(lambda f, x: F.gelu(f(x)) + x, *linears(1)), [ROWS], "matmul"),
+    ("gate", Layers(lambda g, u, x: F.silu(g(x)) * u(x), *linears(2)), [ROWS], "matmul matmul"),
+    (
+        "convolution_norm_residual",
+        Layers(lambda c, n, x: (n(c(x)) + x).relu(), nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8)),
+        [IMAGE],
+        "convolution",
+    ),
+    (
+        "cat_in_place",
+        Layers(lambda a, b, x: torch.cat([a(x).relu(), b(x).relu()], 1), *(nn.Conv2d(8, 8, 1) for _ in "ab")),
+        [IMAGE],
+        "convolution convolution",
+    ),
+    ("merged_qkv", Layers(self_attention, *linears(3)).half(), [ROWS.half()], "matmul attention"),
+]
+
+
+def kinds_of_steps(model, inputs, device):
+    return " ".join(step[0] for step in assert_matches_eager(model, *inputs, device=device).steps)
+
+
+@pytest.mark.parametrize(("model", "inputs", "steps"), [pytest.param(*row[1:], id=row[0]) for row in FUSIONS])
+def test_steps(model, inputs, steps, device):
+    assert kinds_of_steps(model, inputs, device) == steps
+
+
+HIDDEN = torch.rand(5, 7) < 0.4
+HIDDEN[2] = True  # a query that sees nothing gives NaN, where scaled_dot_product_attention gives zeros
+
+# What a model does to the scores before its softmax.
+SCORES = {
+    "plain": lambda s, hidden, bias: s,
+    "scaled": lambda s, hidden, bias: s / math.sqrt(8),
+    "biased": lambda s, hidden, bias: bias + 0.3 * s,
+    "filled": lambda s, hidden, bias: (s + bias).masked_fill(hidden, -math.inf),
+    "lowest": lambda s, hidden, bias: torch.where(~hidden, s, torch.finfo(s.dtype).min),
+    "regrouped": lambda s, hidden, bias: ((s + bias).view(1, 2, 3, 5, 7) + bias[0]).view(-1, 3, 5, 7),
+}
+
+
+def spelled_out(change, dtype, give_weights=False):
+    def attend(q, k, v, hidden, bias):
+        weights = change(q @ k.mT, hidden, bias).softmax(-1, dtype=torch.float32).to(dtype)
+        return weights @ v, weights if give_weights else None
+
+    # The scores are whole numbers, so that eager's rounding of them is no matter.
+    q, k = (torch.randint(-1, 2, (2, 3, length, 8)) for length in (5, 7))
+    v, bias = torch.rand(2, 3, 7, 16), torch.randint(-2, 3, (3, 5, 7))
+    return attend, [q.to(dtype), k.to(dtype), v.to(dtype), HIDDEN, bias.to(dtype)]
+
+
+@pytest.mark.parametrize("change", SCORES)
+def test_attention_is_recognized_when_spelled_out(change, device):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    steps = kinds_of_steps(*spelled_out(SCORES[change], dtype), device)
+    assert "attention" in steps and "matmul" not in steps
+
+
+@pytest.mark.parametrize(
+    ("change", "give_weights"),
+    [
+        (SCORES["plain"], True),
+        (lambda s, hidden, bias: (s + bias) * 2, False),
+        (lambda s, hidden, bias: s.masked_fill(hidden, -1), False),
+        (lambda s, hidden, bias: s.tanh(), False),
+    ],
+)
+def test_what_is_not_attention_is_left_alone(change, give_weights, device):
+    assert "attention" not in kinds_of_steps(*spelled_out(change, torch.bfloat16, give_weights), device)
+
+
+def test_a_half_mask_swamps_scores_as_in_eager(device):
+    def pad(scores, hidden, bias):
+        return scores + hidden.to(scores.dtype) * torch.finfo(scores.dtype).min
+
+    model, inputs = spelled_out(pad, torch.float16)
+    assert_matches_eager(model, *inputs, device=device)
