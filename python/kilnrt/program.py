@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import json
 from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
@@ -73,6 +74,19 @@ def _serialize_graph(program: Any) -> Any:
         module.__dict__.pop("print_readable", None)
 
 
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Serializing makes enough objects to start a full collection, which takes longer than it does."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_no_collection()
 def to_json(program: Any) -> bytes:
     """The program as models/model.json in a .pt2 file holds it."""
     major, minor = schema.SCHEMA_VERSION

@@ -1,5 +1,6 @@
 """From a module and its inputs to an ExportedProgram."""
 
+import contextlib
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -105,7 +106,7 @@ def export(
         if dynamic_shapes is not None:
             raise InputError("give ranges of shapes either as kilnrt.Input or as dynamic_shapes, not as both")
         dynamic_shapes = shapes.dynamic_shapes(model, args, kwargs)
-    with torch.no_grad(), shapes_alone(), _plain_pooling_sizes():
+    with torch.no_grad(), shapes_alone(), _plain_pooling_sizes(), _plain_einsum(dynamic_shapes):
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     _keep_small_bounds(program, arguments)
     return program
@@ -116,6 +117,15 @@ def _plain_pooling_sizes() -> Any:
     from unittest import mock
 
     return mock.patch("torch._meta_registrations.div_rtn", operator.floordiv, create=True)
+
+
+def _plain_einsum(dynamic_shapes: Any) -> Any:
+    """Where opt_einsum is installed, its search for the best order of products fixes every size."""
+    from unittest import mock
+
+    if dynamic_shapes is None:
+        return contextlib.nullcontext()
+    return mock.patch("torch.backends.opt_einsum.enabled", False)
 
 
 def _keep_small_bounds(program: Any, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> None:

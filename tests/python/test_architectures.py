@@ -13,6 +13,7 @@ from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
 import kilnrt
+from bench import accuracy, zoo
 from harness import copies_on, torch_device
 
 QUICK = {"shufflenet_v2_x0_5", "Qwen2", "unet"}
@@ -240,6 +241,17 @@ def assert_near(got, want):
         torch.testing.assert_close(ours.cpu(), theirs, rtol=1e-3, atol=2e-4 * theirs.abs().max().item())
 
 
+def compiled_for(model, example, other, device):
+    """One engine for both sets of sizes."""
+    shapes = torch.export.ShapesCollection()
+    for x, y in zip(example, other, strict=True):
+        shapes[x] = {axis: Dim.AUTO for axis in range(x.ndim) if x.shape[axis] != y.shape[axis]}
+    dynamic = shapes.dynamic_shapes(model, example)
+    return kilnrt.compile(
+        model, example, dynamic_shapes=dynamic, device=device, require_full_compilation=True
+    )
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in MODELS]
 )
@@ -247,17 +259,26 @@ def assert_near(got, want):
 def test_architecture(name, device):
     model, example, other = MODELS[name]()
     make_lifelike(model.eval(), example)
-    shapes = torch.export.ShapesCollection()
-    inputs = copies_on(device, example)
-    for x, y in zip(inputs, other, strict=True):
-        shapes[x] = {axis: Dim.AUTO for axis in range(x.ndim) if x.shape[axis] != y.shape[axis]}
     placed = copy.deepcopy(model).to(torch_device(device))
-    compiled = kilnrt.compile(
-        placed,
-        inputs,
-        dynamic_shapes=shapes.dynamic_shapes(placed, inputs),
-        device=device,
-        require_full_compilation=True,
-    )
+    compiled = compiled_for(placed, copies_on(device, example), other, device)
     for arguments in example, other:
         assert_near(compiled(*copies_on(device, arguments)), model(*arguments))
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_architecture_in_float16(name):
+    """Half types take other kernels. The engine may be about as far from float32 as eager is."""
+    model, example, other = MODELS[name]()
+    make_lifelike(model.eval(), example)
+    half = copy.deepcopy(model).to("cuda", torch.float16)
+    example, other = (zoo.in_precision(copies_on("cuda", x), torch.float16) for x in (example, other))
+    compiled = compiled_for(half, example, other, "cuda")
+    for arguments in example, other:
+        want = model(*zoo.in_precision(copies_on("cpu", arguments), torch.float32))
+        for ours, eager, exact in zip(
+            *map(tree_leaves, (compiled(*arguments), half(*arguments), want)), strict=True
+        ):
+            error, eager_error = ((x.cpu().float() - exact).norm() / exact.norm() for x in (ours, eager))
+            assert error <= accuracy.allowed_error(eager_error, torch.float16)

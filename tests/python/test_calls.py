@@ -265,3 +265,12 @@ def test_running_out_of_memory_is_survived(device):
         with pytest.raises(kilnrt.Error, match="memory"):
             fast(x, 1 << 48)
         assert fast(x, 4).item() == 6
+
+
+def test_opt_einsum_does_not_fix_a_dynamic_size(monkeypatch):
+    monkeypatch.setattr(torch.backends.opt_einsum, "enabled", True)
+    function = Call(lambda x: torch.einsum("ij,kj,kl->il", x, x, x))
+    fast = kilnrt.compile(function, [kilnrt.Input(min_shape=(2, 3), max_shape=(9, 3))], device="cpu")
+    x = torch.randn(5, 3)
+    assert_close(fast(x), function(x))
+    assert torch.backends.opt_einsum.enabled

@@ -39,9 +39,9 @@ def add_and_norm(x, y):
     return total, F.layer_norm(total, total.shape[-1:])
 
 
-def self_attention(q, k, v, x):
+def self_attention(q, k, v, out, x):
     heads = (layer(x).unflatten(-1, (2, -1)).transpose(1, 2) for layer in (q, k, v))
-    return F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+    return out(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
 
 
 ROWS = randn(3, 5, 16)
@@ -68,7 +68,7 @@ FUSIONS = [
         [IMAGE],
         "convolution convolution",
     ),
-    ("merged_qkv", Layers(self_attention, *linears(3)).half(), [ROWS.half()], "matmul attention"),
+    ("merged_qkv", Layers(self_attention, *linears(4)).half(), [ROWS.half()], "matmul attention matmul"),
 ]
 
 

@@ -21,6 +21,9 @@ class GpuBackend final : public Backend {
   Memory allocate(size_t size) override { return device_.allocate(size); }
   Memory allocate_shared(size_t size) override { return device_.allocate_shared(size); }
 
+  // The driver would round each weight up to a multiple of 2 MB.
+  bool packs_constants() const override { return true; }
+
   Memory upload(const Bytes& bytes) override {
     Memory memory = allocate(bytes.size);
     copy(memory.get(), bytes.data.get(), bytes.size, nullptr);

@@ -54,6 +54,8 @@ class Backend {
   virtual Memory allocate_shared(size_t size) = 0;
   // Read-only; the CPU shares the bytes rather than copying them.
   virtual Memory upload(const Bytes& bytes) = 0;
+  // Whether a plan's constants should share one allocation, which then lasts as long as any of them.
+  virtual bool packs_constants() const { return false; }
   // Between any two places, host or device, in stream order. A host source may be reused at once; a
   // host destination is filled after wait().
   virtual void copy(void* to, const void* from, size_t size, Stream stream) = 0;

@@ -19,6 +19,31 @@ Memory memory_for(const kernel::Buffer& buffer, Backend& backend) {
   return backend.allocate(std::max<size_t>(size, 1));
 }
 
+bool is_constant(const kernel::Buffer& buffer) {
+  return buffer.role == Role::constant || buffer.role == Role::folded;
+}
+
+// Places the wanted constants side by side in one allocation, and fills those that need no folding.
+void pack(const Plan& plan, const std::vector<bool>& wanted, Backend& backend, std::vector<Memory>& memory) {
+  std::vector<std::pair<size_t, size_t>> offsets;
+  size_t total = 0;
+  for (size_t id = 0; id < memory.size(); ++id) {
+    if (!wanted[id] || !is_constant(plan.buffers[id])) continue;
+    offsets.emplace_back(id, total);
+    const size_t lines = bytes_of(plan.buffers[id].type, {}) / arena_alignment + 1;
+    require(lines <= (SIZE_MAX / 2 - total) / arena_alignment, "the model's constants are too large");
+    total += lines * arena_alignment;
+  }
+  if (total == 0) return;
+  const Memory block = backend.allocate(total);
+  for (const auto& [id, offset] : offsets) {
+    const kernel::Buffer& buffer = plan.buffers[id];
+    memory[id] = Memory(block, static_cast<char*>(block.get()) + offset);
+    if (buffer.role == Role::constant)
+      backend.copy(memory[id].get(), buffer.bytes.data.get(), buffer.bytes.size, nullptr);
+  }
+}
+
 }  // namespace
 
 std::vector<Memory> fold_constants(const Plan& plan, const std::vector<bool>& wanted, Backend& backend) {
@@ -32,6 +57,7 @@ std::vector<Memory> fold_constants(const Plan& plan, const std::vector<bool>& wa
   }
 
   std::vector<Memory> memory(plan.buffers.size());
+  if (backend.packs_constants()) pack(plan, wanted, backend, memory);
   std::vector<void*> addresses(plan.buffers.size());
   for (size_t now = 0; now < uses.size(); ++now) {
     for (const kernel::BufferId id : uses[now]) {
@@ -52,8 +78,7 @@ std::vector<Memory> fold_constants(const Plan& plan, const std::vector<bool>& wa
       if (fault != 0) fail<InputError>(plan.fault_messages.at(fault - 1), " (among the model's constants)");
       memory[id].reset();
     }
-    const bool is_constant = buffer.role == Role::constant || buffer.role == Role::folded;
-    if (is_constant && wanted[id] && !memory[id]) memory[id] = memory_for(buffer, backend);
+    if (is_constant(buffer) && wanted[id] && !memory[id]) memory[id] = memory_for(buffer, backend);
   }
   return memory;
 }

@@ -36,7 +36,8 @@ ScalarWriter::ScalarWriter(Source& source, Kernel kernel, const Expr& lane)
       width_(static_cast<int>(lane.extent().value())) {
   // A bound that falls between two packs is the same for all lanes.
   for (Node& node : kernel_.nodes) {
-    const Expr coarse = node.kind == Kind::test ? floordiv(node.index, width_) : lane_;
+    const Expr coarse =
+        node.kind == Kind::test && depends_on(node.index, lane_) ? floordiv(node.index, width_) : lane_;
     if (!depends_on(coarse, lane_)) node.index = coarse;
   }
   free_ = free_axes(kernel_);
@@ -96,17 +97,30 @@ std::string ScalarWriter::map_formula(const Node& node) {
     if (is_half(node.dtype)) return str("rounded<", stored_type(node.dtype), ">((float)", a, ")");
     return str("(", stored_type(node.dtype), ")", is_float(from) && is_integer(node.dtype) ? "(i64)" : "", a);
   }
-  const bool is_in_libm = node.fn <= Fn::trunc || node.fn == Fn::atan2;
+  const bool is_in_libm = (node.fn <= Fn::trunc && node.fn != Fn::erf) || node.fn == Fn::atan2;
   return str(is_in_libm ? "" : "fn_", name_of(node.fn), is_in_libm && from == DType::f32 ? "f(" : "(", a,
              node.args.size() == 2 ? ", " + b : "", ")");
+}
+
+// Once lanes and short loops are unrolled, the first half lets the compiler drop the tests of those
+// taps of a window that are always inside.
+std::string ScalarWriter::test_formula(const Expr& index) {
+  const std::string test = source_.index(index) + " >= 0";
+  Expr unrolled = 0;
+  for (const auto& [times, factor] : index.terms()) {
+    if (factor == lane_ || std::ranges::count(unrolled_, factor) > 0) unrolled = unrolled + factor * times;
+  }
+  const int64_t least = (index - unrolled).range().min;
+  if (least < -unrolled.range().max || least > INT16_MAX) return test;
+  return str(source_.index(unrolled + least), " >= 0 || ", test);
 }
 
 std::string ScalarWriter::formula(NodeId id) {
   const Node& node = kernel_.nodes[id];
   if (node.kind == Kind::map) return map_formula(node);
+  if (node.kind == Kind::test) return test_formula(node.index);
   const std::string index = source_.index(node.index);
   if (node.kind == Kind::index) return index;
-  if (node.kind == Kind::test) return index + " >= 0";
   const std::string element = str("widen(", source_.buffer(node.buffer, node.dtype), "[", index, "])");
   return node.mask == none ? element : str(values_[node.mask], " ? ", element, " : 0");
 }

@@ -42,6 +42,7 @@ class ScalarWriter {
   bool is_aligned(const Expr& index) const;
   std::string formula(kernel::NodeId id);
   std::string map_formula(const kernel::Node& node);
+  std::string test_formula(const Expr& index);
   void write_loop(kernel::NodeId id);
   void write_let(kernel::NodeId id);
   bool write_span(kernel::NodeId id);

@@ -6,6 +6,11 @@
 #define KERNEL(name, ...) \
   extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ Params p)
 
+// A load whose words have different uses might otherwise be split into several.
+DEVICE void keep_together(unsigned (&words)[4]) {
+  asm("" : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]));
+}
+
 DEVICE float f16_to_float(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -22,6 +27,12 @@ DEVICE unsigned floats_to_bf16(float low, float high) {
   unsigned bits;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return bits;
+}
+
+// The hardware's 2^x is good to 2 units in the last place, and gives 0 for a subnormal result.
+DEVICE float exp2_of(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 DEVICE float fn_max(float a, float b) {

@@ -86,8 +86,10 @@ struct Span {
   template <typename Index>
   DEVICE Span(const T* buffer, Index start, Index size) {
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i)
+    for (int i = 0; i < COUNT; ++i) {
       packs[i] = load_pack<N>(buffer + (start + i * N < 0 || start + i * N >= size ? 0 : start + i * N));
+      if constexpr (sizeof(T) * N == 16) keep_together(packs[i].words);
+    }
   }
   DEVICE T operator[](int i) const { return packs[i / N][i % N]; }
 };
@@ -149,6 +151,24 @@ INTEGER_FUNCTIONS(i64, u64)
   DEVICE T fn_pow(T a, T b) { return pow##suffix(a, b); }
 FLOAT_FUNCTIONS(float, __fmul_rn, f)
 FLOAT_FUNCTIONS(double, __dmul_rn, )
+
+template <typename... Rest>
+DEVICE float polynomial(float x, float first, Rest... rest) {
+  ((first = fmaf(first, x, rest)), ...);
+  return first;
+}
+
+// As accurate as CUDA's, and a quarter shorter. GELU makes it the commonest function in an epilogue.
+DEVICE float fn_erf(float x) {
+  const float near = polynomial(x * x, -0.000603033404f, 0.00500087859f, -0.0267718174f, 0.112819575f,
+                                -0.376125067f, 0.128379151f);
+  // Further out, log2(1 - erf) is close to a polynomial.
+  const float exponent = polynomial(fminf(fabsf(x), 4) - 0.875f, 0.000465283607f, -0.00360439974f,
+                                    0.0170426425f, -0.0680760965f, -1.19234598f, -3.50607395f, -2.21139812f);
+  const float far = copysignf(1 - exp2_of(exponent), x);
+  return fabsf(x) > 0.875f ? far : fmaf(near, x, x);
+}
+DEVICE double fn_erf(double x) { return erf(x); }
 
 DEVICE bool fn_bit_not(bool a) { return !a; }
 

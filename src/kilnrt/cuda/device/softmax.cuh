@@ -8,12 +8,6 @@ using Scores = float[WARP_KEYS / 8][4];
 using Masks = MaskPair[WARP_KEYS / 8][2];
 using Weights = unsigned[WARP_KEYS / 16][4];
 
-// The hardware's 2^x is good to 2 units in the last place, far below the rounding to Element that follows.
-DEVICE float exp2_of(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 DEVICE float across_quad(float x, bool sum) {
 #pragma unroll
   for (int mask = 1; mask < 4; mask *= 2)
