@@ -26,8 +26,7 @@ def built(program: torch.export.ExportedProgram, inputs: zoo.Inputs) -> torch.nn
 
 
 def eager_peak(model: torch.nn.Module, inputs: zoo.Inputs) -> int:
-    """Bytes of the tensors that one call holds at once. The first call allocates the libraries' own."""
-    model(*inputs)
+    """The most bytes that a call adds. Those of a first call include the workspace that cuBLAS keeps."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     model(*inputs)
@@ -54,6 +53,7 @@ def measure(case: str, _: argparse.Namespace, ready: Barrier, turn: AbstractCont
             "bfloat16": (export(wide, wide_inputs, dynamic_batch=False), wide_inputs),
         }
         row: Row = {"model": name, "batch": int(batch), "eager_bytes": eager_peak(model, inputs)}
+        row["eager_tensor_bytes"] = eager_peak(model, inputs)
     finally:
         ready.wait()
     try:
@@ -88,6 +88,7 @@ def cells(row: Row) -> dict[str, str]:
         "warm build (s)": f"{row['warm_s']:.2f}",
         "beyond the weights (MB)": f"{row['bytes'] / 1e6:,.1f}",
         "eager's peak (MB)": f"{row['eager_bytes'] / 1e6:,.1f}",
+        "its tensors alone (MB)": f"{row['eager_tensor_bytes'] / 1e6:,.1f}",
     }
 
 

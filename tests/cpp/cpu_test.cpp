@@ -60,7 +60,9 @@ class Cpu : public testing::Test {
     for (const kernel::Step& step : plan.folding) backend->fold(plan, step, addresses);
     for (const Stage& stage : plan.stages) {
       const auto routine = backend->compile(plan, std::get<stage::Segment>(stage), constants);
-      routine->bind(sizes, addresses, nullptr)->run(addresses, nullptr);
+      routine->bind(
+                 sizes, [&](const auto& /*unused*/) { return Addresses(addresses); }, nullptr)
+          ->run(addresses, nullptr);
     }
     Numbers numbers(evaluate(count_of(result.shape()), sizes));
     const auto* raw = static_cast<const char*>(addresses[plan.outputs[0]]);

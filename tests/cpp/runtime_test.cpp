@@ -35,6 +35,15 @@ TEST(Arena, BuffersThatLiveTogetherNeverOverlap) {
   EXPECT_LT(layout.size, total / 10);
 }
 
+TEST(Arena, AnUnusedBufferTakesNoRoom) {
+  Plan plan;
+  plan.buffers.assign(3, {kernel::Buffer::Role::temporary, {DType::u8, {1024}}});
+  const std::vector<Lifetime> lifetimes = {{0, 0, 1}, {1, 1, 1}, {2, 1, 2}};
+  const ArenaLayout layout = lay_out(plan, lifetimes, {}, {1});
+  EXPECT_EQ(layout.size, 2048);
+  EXPECT_EQ(layout.offsets[2], 1024);
+}
+
 TEST(Arena, RefusesSizesThatOverflow) {
   const int64_t huge = int64_t{1} << 40;
   EXPECT_THROW(bytes_of({DType::f32, {huge, huge}}, {}), Error);
@@ -114,10 +123,10 @@ TEST(Engine, ThreadsTakeTurnsOnState) {
 struct Counting : Backend {
   struct CountedRoutine : Routine {
     CountedRoutine(std::unique_ptr<Routine> real, int& binds) : real(std::move(real)), binds(binds) {}
-    std::unique_ptr<Launcher> bind(const SymbolValues& sizes, Addresses addresses,
+    std::unique_ptr<Launcher> bind(const SymbolValues& sizes, const Placer& place,
                                    Stream stream) const override {
       ++binds;
-      return real->bind(sizes, addresses, stream);
+      return real->bind(sizes, place, stream);
     }
     std::unique_ptr<Routine> real;
     int& binds;

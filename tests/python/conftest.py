@@ -8,15 +8,6 @@ import torch
 
 pytest.register_assert_rewrite("harness")
 
-DEVICES = ("cpu", "cuda", "cuda-emulated")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--device", action="append", choices=DEVICES, help="run only on this device; repeatable")
-    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
-    parser.addoption("--sample", type=int, metavar="N", help="run a seeded sample of N tests")
-    parser.addoption("--graphs", type=int, default=40, metavar="N", help="try N random graphs")
-
 
 def pytest_configure():
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
@@ -54,8 +45,8 @@ def device_of(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    devices = config.getoption("device") or DEVICES
-    kept = [item for item in items if device_of(item) in devices]
+    devices = config.getoption("device")
+    kept = [item for item in items if not devices or device_of(item) in devices]
     kept = [item for item in kept if device_of(item) == "cuda" or not item.get_closest_marker("gpu")]
     if not config.getoption("slow"):
         kept = [item for item in kept if not item.get_closest_marker("slow")]

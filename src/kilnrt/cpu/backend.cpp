@@ -131,7 +131,7 @@ class CpuRoutine : public Routine {
     weights_->keep_copies();
   }
 
-  std::unique_ptr<Launcher> bind(const SymbolValues& sizes, Addresses /*addresses*/,
+  std::unique_ptr<Launcher> bind(const SymbolValues& sizes, const Placer& /*place*/,
                                  Stream /*stream*/) const override {
     auto launcher = std::make_unique<CpuLauncher>(segment_.steps, sizes, weights_);
     for (const BufferId output : plan_.outputs) {

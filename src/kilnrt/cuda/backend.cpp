@@ -62,9 +62,9 @@ class GpuBackend final : public Backend {
                                    std::vector<Memory> constants) override {
     return std::make_unique<SegmentRoutine>(
         segment, constants,
-        [&plan, &segment, shop = shop_](const SymbolValues& sizes, std::vector<void*> addresses,
+        [&plan, &segment, shop = shop_](const SymbolValues& sizes, const Constants& held, const Placer& place,
                                         Stream stream) {
-          return make_launcher(plan, segment, sizes, std::move(addresses), stream, shop);
+          return make_launcher(plan, segment, sizes, held, place, stream, shop);
         });
   }
 

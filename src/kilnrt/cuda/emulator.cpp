@@ -181,9 +181,10 @@ class EmulatedBackend final : public Backend {
   std::unique_ptr<Routine> compile(const Plan& plan, const stage::Segment& segment,
                                    std::vector<Memory> constants) override {
     const auto bind = [&plan, &segment, options = options_, kernels = kernels_](
-                          const SymbolValues& sizes, std::vector<void*> addresses, Stream /*stream*/) {
+                          const SymbolValues& sizes, const Constants& held, const Placer& place,
+                          Stream /*stream*/) {
       return std::make_unique<HostLauncher>(plan, segment.steps, Setting{plan.buffers, sizes, Gpu{}, options},
-                                            std::move(addresses), kernels);
+                                            with_constants(place({}), held), kernels);
     };
     return std::make_unique<SegmentRoutine>(segment, constants, bind);
   }

@@ -21,17 +21,24 @@ bool moves(const kernel::Buffer& buffer) {
 class GraphLauncher final : public Launcher {
  public:
   GraphLauncher(const Plan& plan, const std::vector<kernel::Step>& steps, const SymbolValues& sizes,
-                std::vector<void*> addresses, Stream stream, std::shared_ptr<Workshop> workshop)
-      : shop_(std::move(workshop)), addresses_(std::move(addresses)) {
+                const Constants& constants, const Placer& place, Stream stream,
+                std::shared_ptr<Workshop> workshop)
+      : shop_(std::move(workshop)) {
     const Device::Scope scope(shop_->device);
     const Setting setting{plan.buffers, sizes, shop_->device.gpu(), shop_->options};
-    addresses_.push_back(nullptr);
     {
+      const auto known = with_constants(std::vector<void*>(plan.buffers.size() + 1), constants);
       const std::scoped_lock lock(shop_->binding);
-      recipes_ = choose_recipes(steps, setting, addresses_, stream, *shop_);
+      recipes_ = choose_recipes(steps, setting, known, stream, *shop_);
       for (const Recipe& recipe : recipes_) actions_.push_back(bind_actions(recipe, shop_->kernels, true));
       shop_->kernels.drop_trials();
     }
+    std::set<kernel::BufferId> unused;
+    for (size_t i = 0; i < steps.size(); ++i) {
+      if (skips_product(steps[i], recipes_[i])) unused.insert(result_of(steps[i])->buffer);
+    }
+    addresses_ = with_constants(place(unused), constants);
+    addresses_.push_back(nullptr);
     if (const size_t bytes =
             std::ranges::max_element(recipes_, {}, &Recipe::workspace_bytes)->workspace_bytes) {
       workspace_ = shop_->device.allocate(bytes);
@@ -146,9 +153,10 @@ class GraphLauncher final : public Launcher {
 }  // namespace
 
 std::unique_ptr<Launcher> make_launcher(const Plan& plan, const stage::Segment& segment,
-                                        const SymbolValues& sizes, std::vector<void*> addresses,
-                                        Stream stream, std::shared_ptr<Workshop> workshop) {
-  return std::make_unique<GraphLauncher>(plan, segment.steps, sizes, std::move(addresses), stream,
+                                        const SymbolValues& sizes, const Constants& constants,
+                                        const Placer& place, Stream stream,
+                                        std::shared_ptr<Workshop> workshop) {
+  return std::make_unique<GraphLauncher>(plan, segment.steps, sizes, constants, place, stream,
                                          std::move(workshop));
 }
 

@@ -1,13 +1,14 @@
 #pragma once
 
+#include "kilnrt/cuda/routine.h"
 #include "kilnrt/cuda/tuner.h"
 
 namespace kilnrt::cuda {
 
-// Tunes and loads a segment for one set of sizes, and records it as a CUDA graph. `addresses` has an
-// entry for every buffer, constants too.
+// Tunes and loads a segment for one set of sizes, and records it as a CUDA graph.
 std::unique_ptr<Launcher> make_launcher(const Plan& plan, const stage::Segment& segment,
-                                        const SymbolValues& sizes, std::vector<void*> addresses,
-                                        Stream stream, std::shared_ptr<Workshop> workshop);
+                                        const SymbolValues& sizes, const Constants& constants,
+                                        const Placer& place, Stream stream,
+                                        std::shared_ptr<Workshop> workshop);
 
 }  // namespace kilnrt::cuda

@@ -24,11 +24,9 @@ struct Footprint {
 Footprint footprint_of(const kernel::Step& step, const Recipe& recipe, const Setting& setting,
                        Addresses addresses) {
   Footprint footprint{{}, overwrites(step), recipe.workspace_bytes > 0};
-  // A product that stays in registers leaves its own buffer alone.
-  const bool skips_product = step.epilogue && recipe.actions.size() == 1;
   for (const bool writes : {false, true}) {
     for (const kernel::BufferId id : writes ? writes_of(step) : reads_of(step)) {
-      if (setting.is_constant(id) || (skips_product && id == result_of(step)->buffer)) continue;
+      if (setting.is_constant(id) || (skips_product(step, recipe) && id == result_of(step)->buffer)) continue;
       Access& access = footprint.accesses.emplace_back(id, writes);
       const kernel::Buffer& buffer = setting.buffers[id];
       if (buffer.role != kernel::Buffer::Role::temporary) continue;
@@ -52,6 +50,10 @@ bool conflict(const Footprint& first, const Footprint& second) {
 }
 
 }  // namespace
+
+bool skips_product(const kernel::Step& step, const Recipe& recipe) {
+  return step.epilogue && recipe.actions.size() == 1;
+}
 
 std::vector<std::vector<int>> direct_predecessors(const std::vector<kernel::Step>& steps,
                                                   const std::vector<Recipe>& recipes, const Setting& setting,

@@ -4,6 +4,9 @@
 
 namespace kilnrt::cuda {
 
+// Whether the product goes from registers to its epilogue, and leaves its own buffer alone.
+bool skips_product(const kernel::Step& step, const Recipe& recipe);
+
 // For each step, the earlier ones that it must directly follow, so that all others can run beside it.
 // Temporaries conflict where they share the arena's memory.
 std::vector<std::vector<int>> direct_predecessors(const std::vector<kernel::Step>& steps,

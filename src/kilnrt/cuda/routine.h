@@ -4,11 +4,19 @@
 
 namespace kilnrt::cuda {
 
+using Constants = std::map<kernel::BufferId, Memory>;
+
+inline std::vector<void*> with_constants(Addresses addresses, const Constants& constants) {
+  std::vector<void*> all(addresses.begin(), addresses.end());
+  for (const auto& [id, memory] : constants) all[id] = memory.get();
+  return all;
+}
+
 // The kernels are made when the sizes are known, so a routine only holds the segment's constants.
 class SegmentRoutine final : public Routine {
  public:
-  // It is given the address of every buffer.
-  using Binder = std::function<std::unique_ptr<Launcher>(const SymbolValues&, std::vector<void*>, Stream)>;
+  using Binder =
+      std::function<std::unique_ptr<Launcher>(const SymbolValues&, const Constants&, const Placer&, Stream)>;
 
   SegmentRoutine(const stage::Segment& segment, std::span<const Memory> constants, Binder binder)
       : binder_(std::move(binder)) {
@@ -19,16 +27,14 @@ class SegmentRoutine final : public Routine {
     }
   }
 
-  std::unique_ptr<Launcher> bind(const SymbolValues& sizes, Addresses addresses,
+  std::unique_ptr<Launcher> bind(const SymbolValues& sizes, const Placer& place,
                                  Stream stream) const override {
-    std::vector<void*> all(addresses.begin(), addresses.end());
-    for (const auto& [id, memory] : constants_) all[id] = memory.get();
-    return binder_(sizes, std::move(all), stream);
+    return binder_(sizes, constants_, place, stream);
   }
 
  private:
   Binder binder_;
-  std::map<kernel::BufferId, Memory> constants_;
+  Constants constants_;
 };
 
 }  // namespace kilnrt::cuda

@@ -197,9 +197,7 @@ class Tuner {
     Step touched = step;
     visit_buffers(touched, [&](BufferId& id) {
       if (setting_.is_constant(id) || at[id] != addresses_[id]) return;
-      if (setting_.buffers[id].role != kernel::Buffer::Role::temporary) {
-        at[id] = stand_ins.emplace_back(shop_.device.allocate(bytes_of(id))).get();
-      }
+      at[id] = stand_ins.emplace_back(shop_.device.allocate(bytes_of(id))).get();
       // Ordinary numbers in every floating type: zeros and NaN take short cuts.
       fill(at[id], bytes_of(id), is_float(setting_.buffers[id].type.dtype) ? 0x3c : 0);
     });

@@ -19,7 +19,8 @@ struct Workshop {
   std::mutex binding;  // timings mean little side by side, and trial kernels come and go
 };
 
-// The recipes' kernels are loaded. Timing overwrites temporaries, and no other of the caller's buffers.
+// The recipes' kernels are loaded. Only the constants need `addresses`: timing has its own memory for the
+// rest.
 std::vector<Recipe> choose_recipes(const std::vector<kernel::Step>& steps, const Setting& setting,
                                    Addresses addresses, Stream stream, Workshop& workshop);
 

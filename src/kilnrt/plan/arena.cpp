@@ -49,10 +49,15 @@ size_t bytes_of(const Type& type, const SymbolValues& sizes) {
 }
 
 // Each buffer takes the lowest gap that fits, which keeps reusing the memory that is warm in the cache.
-ArenaLayout lay_out(const Plan& plan, std::span<const Lifetime> lifetimes, const SymbolValues& sizes) {
+ArenaLayout lay_out(const Plan& plan, std::span<const Lifetime> lifetimes, const SymbolValues& sizes,
+                    const std::set<kernel::BufferId>& unused) {
   ArenaLayout layout;
   std::vector<Block> live;  // by offset
   for (const Lifetime& lifetime : lifetimes) {
+    if (unused.contains(lifetime.buffer)) {
+      layout.offsets.push_back(0);
+      continue;
+    }
     const size_t bytes = bytes_of(plan.buffers[lifetime.buffer].type, sizes);
     const size_t size =
         std::max<size_t>((bytes + arena_alignment - 1) / arena_alignment, 1) * arena_alignment;

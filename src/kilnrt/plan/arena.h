@@ -1,6 +1,7 @@
 // Where a segment's temporaries lie in one block of memory.
 #pragma once
 
+#include <set>
 #include <span>
 
 #include "kilnrt/plan/plan.h"
@@ -27,6 +28,7 @@ std::vector<Lifetime> lifetimes_of(const Plan& plan, const stage::Segment& segme
 // Throws Error if the size overflows.
 size_t bytes_of(const Type& type, const SymbolValues& sizes);
 
-ArenaLayout lay_out(const Plan& plan, std::span<const Lifetime> lifetimes, const SymbolValues& sizes);
+ArenaLayout lay_out(const Plan& plan, std::span<const Lifetime> lifetimes, const SymbolValues& sizes,
+                    const std::set<kernel::BufferId>& unused = {});
 
 }  // namespace kilnrt

@@ -1,6 +1,8 @@
 // What a back end provides. The runtime owns memory and control flow; a back end runs segments.
 #pragma once
 
+#include <functional>
+#include <set>
 #include <span>
 
 #include "kilnrt/plan/plan.h"
@@ -22,13 +24,16 @@ class Launcher {
   virtual std::vector<double> profile(Addresses addresses, Stream stream) = 0;
 };
 
+// Gives a segment's buffers their addresses, but no memory to the temporaries that it is given.
+using Placer = std::function<Addresses(const std::set<kernel::BufferId>& unused)>;
+
 // A compiled segment, for any sizes. Threads share it.
 class Routine {
  public:
   virtual ~Routine() = default;
-  // May overwrite temporaries, to time candidates, but no other buffer. The routine knows where its
-  // constant and folded buffers are, and ignores their entries in `addresses`.
-  virtual std::unique_ptr<Launcher> bind(const SymbolValues& sizes, Addresses addresses,
+  // Calls `place` at most once, and writes to no buffer. The routine knows where its constant and
+  // folded buffers are, and ignores their addresses.
+  virtual std::unique_ptr<Launcher> bind(const SymbolValues& sizes, const Placer& place,
                                          Stream stream) const = 0;
 };
 

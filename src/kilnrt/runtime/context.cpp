@@ -151,7 +151,7 @@ void* Context::reserve(Block& block, size_t size) {
   return block.memory.get();
 }
 
-Launcher& Context::launcher(Frame& frame, const Phase& phase, Sized& sized) {
+void Context::place_temporaries(Frame& frame, const Phase& phase, const Sized& sized) {
   if (sized.layout.size > arena_.size) {
     // The arena is about to move, and launchers have its address built in.
     for (Frame* each : frames_) {
@@ -165,8 +165,22 @@ Launcher& Context::launcher(Frame& frame, const Phase& phase, Sized& sized) {
     frame.addresses[phase.temporaries[i].buffer] =
         static_cast<char*>(arena_.memory.get()) + sized.layout.offsets[i];
   }
-  if (!sized.launcher) sized.launcher = phase.routine->bind(symbol_values(), frame.addresses, call_.stream);
-  return *sized.launcher;
+}
+
+Launcher& Context::launcher(Frame& frame, const Phase& phase, Sized& sized) {
+  if (sized.launcher) {
+    place_temporaries(frame, phase, sized);
+    return *sized.launcher;
+  }
+  const SymbolValues sizes = symbol_values();
+  const Placer place = [&](const std::set<BufferId>& unused) {
+    sized.layout = lay_out(frame.plan(), phase.temporaries, sizes, unused);
+    place_temporaries(frame, phase, sized);
+    return Addresses(frame.addresses);
+  };
+  std::unique_ptr<Launcher> fresh = phase.routine->bind(sizes, place, call_.stream);
+  place_temporaries(frame, phase, sized);
+  return *(sized.launcher = std::move(fresh));
 }
 
 bool Context::can_use(const Place& place) const {
@@ -249,14 +263,8 @@ void Context::prepare(std::span<const TensorView> inputs) {
   call_ = {};
   std::vector<Memory> stand_ins;
   const auto stand_in = [&](BufferId id, size_t size) {
-    const std::vector<char> zeros(std::min<size_t>(size, size_t{1} << 20));
     stand_ins.push_back(backend_.allocate(std::max<size_t>(size, 1)));
     root_->addresses[id] = stand_ins.back().get();
-    // Tuning reads the inputs, where stray indices or subnormal numbers would upset it.
-    for (size_t at = 0; root_->plan().buffers[id].role == Role::input && at < size; at += zeros.size()) {
-      backend_.copy(static_cast<char*>(root_->addresses[id]) + at, zeros.data(),
-                    std::min(zeros.size(), size - at), nullptr);
-    }
   };
   for (size_t port = 0; port < inputs.size(); ++port)
     stand_in(root_->plan().inputs[port], inputs[port].bytes());

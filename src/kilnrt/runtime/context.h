@@ -57,6 +57,7 @@ class Context {
   SymbolValues symbol_values() const;
   Sized& sized(const Frame& frame, const Phase& phase, PhaseCache& cache);
   void* reserve(Block& block, size_t size);
+  void place_temporaries(Frame& frame, const Phase& phase, const Sized& sized);
   Launcher& launcher(Frame& frame, const Phase& phase, Sized& sized);
   bool can_use(const Place& place) const;
   void place_inputs(std::span<const TensorView> inputs);
