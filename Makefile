@@ -1,6 +1,6 @@
 # Each target does all its own set-up on Debian or Ubuntu. docs/install.md describes them.
 
-APT_PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv nlohmann-json3-dev libzip-dev libcli11-dev libxxhash-dev libsleef-dev libgtest-dev
+APT_PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv nlohmann-json3-dev libzip-dev libcli11-dev libxxhash-dev libsleef-dev libprotozero-dev libgtest-dev
 
 PYTHON ?= python3
 JOBS ?= $(shell nproc)

@@ -6,6 +6,7 @@ from .converters import converter
 from .engine import Engine, load, refit
 from .errors import Error, FallbackWarning, FormatError, InputError, UnsupportedError
 from .native import library
+from .targets import save_onnx, save_tensorrt
 
 __version__: str = library.kilnrt_version().decode()
 
@@ -29,4 +30,6 @@ __all__ = [
     "refit",
     "runtime",
     "save",
+    "save_onnx",
+    "save_tensorrt",
 ]

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from . import native
@@ -45,7 +45,7 @@ def compile(
     program = export(model, inputs, kwarg_inputs, dynamic_shapes)
     examples = None
     if program is not model:
-        _check_mode(model, program)
+        check_mode(model, program)
         examples = arguments_of(inputs, kwarg_inputs)
     options = {"precision": precision, "allow_tf32": allow_tf32, "thorough_tuning": thorough_tuning}
     try:
@@ -60,7 +60,7 @@ def compile(
     return module
 
 
-def _check_mode(model: Any, program: Any) -> None:
+def check_mode(model: Any, program: Any) -> None:
     from .coverage import training_operators
 
     if not any(module.training for module in model.modules()):
@@ -133,17 +133,21 @@ def build_engine(
         thorough_tuning=thorough_tuning,
         threads=torch.get_num_threads(),
     )
-    engine = Engine(_build(program, options), habits, (program.call_spec.in_spec, program.call_spec.out_spec))
+    handle = with_native_program(
+        program, lambda read: native.make(native.library.kilnrt_build, read, options)
+    )
+    engine = Engine(handle, habits, (program.call_spec.in_spec, program.call_spec.out_spec))
     _tune(engine, leaves or tree_leaves(program.example_inputs))
     return CompiledModule(engine)
 
 
-def _build(program: Any, options: Any) -> int:
+def with_native_program(program: Any, work: Callable[[int], Any]) -> Any:
+    """Calls `work` on the kilnrt_program, and once more after decomposing any operators with no converter."""
     from .program import decompose, read, refusal, unsupported_nodes
 
-    def build(source: Any) -> int:
+    def build(source: Any) -> Any:
         with read(source) as handle:
-            return native.make(native.library.kilnrt_build, handle, options)
+            return work(handle)
 
     try:
         return build(program)

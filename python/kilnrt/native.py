@@ -94,6 +94,7 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "reset_state": [c_void_p],
     "program_read": [c_char_p, c_size_t, c_void_p, c_size_t, c_void_p],
     "build": [c_void_p, c_void_p, c_void_p],
+    "write_onnx": [c_void_p, c_char_p, c_char_p, c_void_p],
     "unsupported_nodes": [c_void_p, Reporter, c_void_p],
     "supported_operators": [c_void_p],
 }

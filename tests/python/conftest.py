@@ -21,6 +21,13 @@ def pytest_configure():
     torch.backends.opt_einsum.enabled = False
 
 
+def pytest_ignore_collect(collection_path, config):
+    # These have only the CPU's tests, so a run on another device can do without their packages.
+    if collection_path.stem in ("test_onnx", "test_targets"):
+        return "cpu" not in (config.getoption("device") or DEVICES) or None
+    return None
+
+
 def pytest_collectstart():
     # Tables draw their tensors on import: give a file the same ones whatever was collected before it.
     torch.manual_seed(0)

@@ -20,8 +20,9 @@ BELOW = {
     "cpu": ["plan"],
     "cuda": ["plan"],
     "runtime": ["convert", "cpu", "cuda"],
-    "capi": ["runtime"],
-    "cli": ["runtime"],
+    "onnx": ["runtime"],
+    "capi": ["onnx"],
+    "cli": ["onnx"],
 }
 
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "kilnrt/base/error.h"
+#include "kilnrt/onnx/export.h"
 #include "kilnrt/program/read.h"
 #include "kilnrt/runtime/describe.h"
 #include "kilnrt/runtime/file.h"
@@ -321,6 +322,16 @@ void kilnrt_program_free(kilnrt_program* program) { delete program; }
 kilnrt_status kilnrt_build(const kilnrt_program* program, const kilnrt_options* options,
                            kilnrt_engine** engine) {
   return make_engine(engine, [&] { return build(given(program, "program")->program, options_of(options)); });
+}
+
+kilnrt_status kilnrt_write_onnx(const kilnrt_program* program, const char* path, const char* settings,
+                                const char** summary) {
+  return guarded([&] {
+    thread_local std::string kept;
+    kept = onnx::export_program(given(program, "program")->program, given(path, "path"),
+                                given(settings, "settings"));
+    *given(summary, "summary") = kept.c_str();
+  });
 }
 
 kilnrt_status kilnrt_unsupported_nodes(const kilnrt_program* program,

@@ -153,6 +153,12 @@ void kilnrt_program_free(kilnrt_program* program);
 kilnrt_status kilnrt_build(const kilnrt_program* program, const kilnrt_options* options,
                            kilnrt_engine** engine);
 
+/* Writes the program as ONNX for TensorRT's parser. `settings` is a JSON object that may have "precision",
+ * "external_data", and "min", "opt" and "max", which give shapes by the names of inputs. `summary` is
+ * what `kilnrt build --target onnx --json` prints. */
+kilnrt_status kilnrt_write_onnx(const kilnrt_program* program, const char* path, const char* settings,
+                                const char** summary);
+
 typedef struct kilnrt_unsupported_node {
   const char *node, *target, *source, *reason;
   int32_t position;      /* among the top graph's nodes; -1 for an input or an output */

@@ -10,6 +10,7 @@
 #include "kilnrt/base/error.h"
 #include "kilnrt/cli/npy.h"
 #include "kilnrt/cli/setup.h"
+#include "kilnrt/cli/targets.h"
 #include "kilnrt/cli/timing.h"
 #include "kilnrt/runtime/describe.h"
 #include "kilnrt/runtime/disk.h"
@@ -98,6 +99,23 @@ std::string slowest_steps(std::vector<StepTime> steps, size_t count) {
   return text;
 }
 
+void build_for_tensorrt(const Arguments& arguments) {
+  const bool is_onnx = arguments.target == "onnx";
+  const Json json = Json::parse(is_onnx ? write_onnx(arguments) : write_plan(arguments));
+  std::string text;
+  for (const Json& file : json["files"]) {
+    text += str("wrote ", text_of(file), " (", in_units(std::filesystem::file_size(text_of(file))), ")\n");
+  }
+  for (const Json& message : json["unchecked"])
+    text += str("TensorRT will not check: ", text_of(message), "\n");
+  if (const Json& flags = json["trtexec_shapes"]; is_onnx && flags.is_null()) {
+    text += "a dynamic size has no maximum: give --max-shape to get trtexec's shape flags\n";
+  } else if (is_onnx && !flags.empty()) {
+    text += str("shape flags for trtexec: ", join(flags.get<std::vector<std::string>>(), " "), "\n");
+  }
+  print(arguments, json, text);
+}
+
 }  // namespace
 
 void build(const Arguments& arguments) {
@@ -106,6 +124,7 @@ void build(const Arguments& arguments) {
   require(!overwrites_source, "the output would replace the model, ", arguments.model);
   // A path that cannot be written is better found before the build than after it.
   static_cast<void>(AtomicFile(arguments.output));
+  if (arguments.target != "kilnrt") return build_for_tensorrt(arguments);
 
   const auto start = std::chrono::steady_clock::now();
   const std::unique_ptr<Engine> engine = open_engine(arguments, [&](Engine& built) {

@@ -18,6 +18,10 @@ struct Arguments {
   int threads = 0;
   bool thorough = false, json = false, quiet = false;
 
+  std::string target = "kilnrt", python;
+  std::vector<std::string> min_shapes, max_shapes;
+  bool external_data = false;
+
   std::optional<uint64_t> seed;
   double seconds = 1;
   int iterations = 0;  // if set, it takes the place of `seconds`

@@ -32,16 +32,39 @@ CLI::App* add_command(CLI::App& app, Arguments& arguments, const char* name, con
   return command;
 }
 
-void add_shapes(CLI::App* command, Arguments& arguments, const char* description) {
-  command->add_option("--shape", arguments.shapes, description)
-      ->type_name("NAME=1x3x224")
-      ->allow_extra_args(false);
+void add_shapes(CLI::App* command, const char* name, std::vector<std::string>& shapes,
+                const char* description) {
+  command->add_option(name, shapes, description)->type_name("NAME=1x3x224")->allow_extra_args(false);
+}
+
+void add_target_options(CLI::App* command, Arguments& arguments) {
+  command
+      ->add_option("--target", arguments.target,
+                   "A .kiln file (the default), an ONNX file or a TensorRT plan")
+      ->check(CLI::IsMember({"kilnrt", "onnx", "tensorrt"}));
+  add_shapes(command, "--min-shape", arguments.min_shapes, "For TensorRT's profile. By default as exported");
+  add_shapes(command, "--max-shape", arguments.max_shapes, "For TensorRT's profile. By default as exported");
+  command->add_flag("--external-data", arguments.external_data,
+                    "Put ONNX weights in OUTPUT.data even below 2 GB");
+  command->add_option("--python", arguments.python, "The Python that has kilnrt[tensorrt]");
+  command->parse_complete_callback([command, &arguments] {
+    const std::pair<const char*, std::string_view> targets_of[] = {
+        {"--device", "kilnrt"},        {"--threads", "kilnrt"},          {"--thorough", "kilnrt"},
+        {"--tf32", "kilnrt tensorrt"}, {"--min-shape", "onnx tensorrt"}, {"--max-shape", "onnx tensorrt"},
+        {"--external-data", "onnx"},   {"--python", "tensorrt"}};
+    for (const auto& [option, targets] : targets_of) {
+      if (command->count(option) == 0 || targets.find(arguments.target) != std::string_view::npos) continue;
+      throw CLI::ValidationError(str(option, " does not apply to --target ", arguments.target));
+    }
+  });
 }
 
 void add_commands(CLI::App& app, Arguments& arguments) {
   CLI::App* command = add_command(app, arguments, "build", "Compile a model and save its engine", build);
-  command->add_option("-o,--output", arguments.output, "The .kiln file to write")->required();
-  add_shapes(command, arguments, "The shape to tune a dynamic input for. By default the smallest");
+  command->add_option("-o,--output", arguments.output, "The file to write")->required();
+  add_shapes(command, "--shape", arguments.shapes,
+             "The shape to tune a dynamic input for. By default the smallest");
+  add_target_options(command, arguments);
 
   command = add_command(app, arguments, "run", "Run a model on .npy files", run);
   command->add_option("INPUT", arguments.inputs, "One .npy file for each input, in order");
@@ -52,7 +75,7 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   command = add_command(app, arguments, "bench", "Time a model, and each of its kernels", bench);
   command->add_option("INPUT", arguments.inputs,
                       "One .npy file for each input. By default they are generated");
-  add_shapes(command, arguments, "The shape of a generated input. By default the smallest");
+  add_shapes(command, "--shape", arguments.shapes, "The shape of a generated input. By default the smallest");
   command->add_option("--seconds", arguments.seconds, "How long to time for. By default 1")
       ->check(CLI::Range(0.0, 86400.0));
   command->add_option("--iterations", arguments.iterations, "Time this many calls instead")

@@ -160,6 +160,15 @@ std::vector<HostTensor> choose_shapes(const Engine& engine, const std::vector<st
   return types;
 }
 
+std::map<std::string, std::vector<int64_t>> named_shapes(const Model& model,
+                                                         const std::vector<std::string>& shapes) {
+  std::map<std::string, std::vector<int64_t>> named;
+  for (const auto& [port, shape] : parse_shapes(ports_of(model), shapes)) {
+    named[model.network->inputs()[port].as<op::Input>()->name] = shape;
+  }
+  return named;
+}
+
 std::vector<HostTensor> generate_inputs(const std::vector<HostTensor>& types) {
   std::mt19937 random;
   std::normal_distribution<double> normal;

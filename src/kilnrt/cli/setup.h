@@ -14,6 +14,9 @@ std::vector<HostTensor> read_inputs(const Engine& engine, const std::vector<std:
 
 // The inputs' types, with no data. Sizes that `shapes` leave open are the smallest allowed, but not 0.
 std::vector<HostTensor> choose_shapes(const Engine& engine, const std::vector<std::string>& shapes);
+// Options such as NAME=1x3x224x224, by the names of the network's inputs.
+std::map<std::string, std::vector<int64_t>> named_shapes(const Model& model,
+                                                         const std::vector<std::string>& shapes);
 // Floats are normally distributed and flags are true. Integers are 0, the one index that is always valid.
 std::vector<HostTensor> generate_inputs(const std::vector<HostTensor>& types);
 

@@ -42,5 +42,7 @@ DType parse_precision(std::string_view name);
 std::unique_ptr<Engine> load(const std::string& path, const LoadOptions& options = {});
 std::unique_ptr<Engine> load(SavedEngine saved, const LoadOptions& options = {});
 std::unique_ptr<Engine> build(const Program& program, const LoadOptions& options = {});
+// The model in either kind of file, with no engine built for it.
+Model load_model(const std::string& path, const LoadOptions& options = {});
 
 }  // namespace kilnrt

@@ -22,6 +22,22 @@ std::unique_ptr<Engine> start(Model model, const Device& device, BackendOptions 
   return std::make_unique<Engine>(std::move(model), EngineOptions{device, backend, options.progress}, cache);
 }
 
+void keep_precision(const LoadOptions& options) {
+  require(!options.precision, "an engine file's precision was fixed when it was built");
+}
+
+std::optional<SavedEngine> read_if_engine(const std::string& path, const LoadOptions& options) {
+  announce(options, "reading");
+  const Bytes file = map_file(path);
+  const size_t shown = std::min(file.size, format::magic.size());
+  if (shown == 0 || std::memcmp(file.data.get(), format::magic.data(), shown) != 0) return {};
+  try {
+    return read_engine(file);
+  } catch (const FormatError& error) {
+    fail<FormatError>(path, ": ", error.what());
+  }
+}
+
 }  // namespace
 
 DType parse_precision(std::string_view name) {
@@ -52,7 +68,7 @@ std::unique_ptr<Engine> build(const Program& program, const LoadOptions& options
 }
 
 std::unique_ptr<Engine> load(SavedEngine saved, const LoadOptions& options) {
-  require(!options.precision, "an engine file's precision was fixed when it was built");
+  keep_precision(options);
   // The emulated device runs the host's compiler, so a file cannot choose it.
   const bool can_stay = saved.device.kind != Device::Kind::cuda_emulated;
   Device device = saved.device;
@@ -65,19 +81,14 @@ std::unique_ptr<Engine> load(SavedEngine saved, const LoadOptions& options) {
 }
 
 std::unique_ptr<Engine> load(const std::string& path, const LoadOptions& options) {
-  announce(options, "reading");
-  const Bytes file = map_file(path);
-  const size_t shown = std::min(file.size, format::magic.size());
-  if (shown == 0 || std::memcmp(file.data.get(), format::magic.data(), shown) != 0) {
-    return build(read_pt2(path), options);
-  }
-  SavedEngine saved;
-  try {
-    saved = read_engine(file);
-  } catch (const FormatError& error) {
-    fail<FormatError>(path, ": ", error.what());
-  }
-  return load(std::move(saved), options);
+  std::optional<SavedEngine> saved = read_if_engine(path, options);
+  return saved ? load(std::move(*saved), options) : build(read_pt2(path), options);
+}
+
+Model load_model(const std::string& path, const LoadOptions& options) {
+  const std::optional<SavedEngine> saved = read_if_engine(path, options);
+  if (saved) keep_precision(options);
+  return saved ? saved->model : Model::from(read_pt2(path), {options.precision});
 }
 
 }  // namespace kilnrt

@@ -1,0 +1,116 @@
+#include "kilnrt/onnx/profile.h"
+
+#include <algorithm>
+
+#include "kilnrt/base/error.h"
+
+namespace kilnrt::onnx {
+namespace {
+
+bool breaks(const Guard& guard, const SymbolValues& values) {
+  return has_values(guard.condition, values) && evaluate(guard.condition, values) == 0;
+}
+
+SymbolValues solve(const Network& network, const NamedShapes& shapes, const char* which) {
+  SymbolValues values;
+  for (const auto& [name, shape] : shapes) {
+    const auto named = [&name = name](Value x) { return x.as<op::Input>()->name == name; };
+    const auto input = std::ranges::find_if(network.inputs(), named);
+    require<InputError>(input != network.inputs().end(), "the model has no input named '", name, "'");
+    const std::string given = str("the ", which, " shape of input '", name, "', [", join(shape), "], ");
+    require<InputError>(std::ssize(shape) == input->rank(), given, "does not fit ", input->type());
+    for (int axis = 0; axis < input->rank(); ++axis) {
+      const Expr& size = input->size(axis);
+      for (const auto& [scale, symbol] : size.terms()) {
+        const int64_t value = values.try_emplace(symbol, (shape[axis] - size.offset()) / scale).first->second;
+        require<InputError>(value >= symbol.range().min && value <= symbol.range().max, given,
+                            "is outside the range that axis ", axis, " was exported with");
+      }
+      require<InputError>(evaluate(size, values) == shape[axis], given, "must have size ",
+                          evaluate(size, values), " on axis ", axis);
+    }
+  }
+  return values;
+}
+
+// Moves the sizes that were not chosen, one at a time, to the nearest that a broken guard allows.
+void settle(const Network& network, const SymbolValues& chosen, int64_t direction, SymbolValues& values) {
+  constexpr int rounds = 16, farthest = 4096;
+  for (int round = 0; round < rounds; ++round) {
+    for (const Guard& guard : network.guards()) {
+      for (const Expr& symbol : symbols_of(guard.condition)) {
+        if (chosen.contains(symbol) || !breaks(guard, values)) continue;
+        const int64_t start = values[symbol], end = direction > 0 ? symbol.range().max : symbol.range().min;
+        for (int i = 0; i < farthest && values[symbol] != end && breaks(guard, values); ++i) {
+          values[symbol] += direction;
+        }
+        if (breaks(guard, values)) values[symbol] = start;
+      }
+    }
+  }
+}
+
+// By proof, or by trying every size if there are few.
+bool always_holds(const Guard& guard, const SymbolValues& least, const SymbolValues& most) {
+  constexpr double most_trials = 1 << 16;
+  const Shape symbols = symbols_of(guard.condition);
+  ExprMap<Expr> narrowed;
+  double trials = 1;
+  for (const Expr& symbol : symbols) {
+    const Range range{least.at(symbol), most.contains(symbol) ? most.at(symbol) : Range::unbounded};
+    narrowed[symbol] = Expr::symbol(symbol.name(), range);
+    trials *= static_cast<double>(range.max - range.min) + 1;
+  }
+  if (substitute(guard.condition, narrowed) == 1) return true;
+  if (trials > most_trials) return false;
+  for (SymbolValues values = least; evaluate(guard.condition, values) != 0;) {
+    auto next = symbols.begin();
+    for (; next != symbols.end() && ++values[*next] > most.at(*next); ++next) values[*next] = least.at(*next);
+    if (next == symbols.end()) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+bool has_values(const Expr& e, const SymbolValues& values) {
+  return std::ranges::all_of(symbols_of(e), [&](const Expr& symbol) { return values.contains(symbol); });
+}
+
+Profile::Profile(const Network& network, const ShapeChoices& choices)
+    : min(solve(network, choices.min, "minimum")),
+      opt(solve(network, choices.opt, "optimal")),
+      max(solve(network, choices.max, "maximum")) {
+  const SymbolValues chosen_min = min, chosen_max = max;
+  for (const Value input : network.inputs()) {
+    for (const Expr& size : input.shape()) {
+      for (const Expr& symbol : symbols_of(size)) {
+        min.try_emplace(symbol, std::clamp<int64_t>(1, symbol.range().min, symbol.range().max));
+        if (symbol.range().max != Range::unbounded) max.try_emplace(symbol, symbol.range().max);
+      }
+    }
+  }
+  settle(network, chosen_min, 1, min);
+  settle(network, chosen_max, -1, max);
+  opt.insert(min.begin(), min.end());
+
+  for (const Value input : network.inputs()) {
+    for (int axis = 0; axis < input.rank(); ++axis) {
+      const Expr& size = input.size(axis);
+      const int64_t least = evaluate(size, min), usual = evaluate(size, opt);
+      const int64_t most = has_values(size, max) ? evaluate(size, max) : std::max(least, usual);
+      require<InputError>(least <= usual && usual <= most, "axis ", axis, " of input '",
+                          input.as<op::Input>()->name, "' needs minimum <= optimal <= maximum, but has ",
+                          least, ", ", usual, " and ", most);
+    }
+  }
+  for (const Guard& guard : network.guards()) {
+    for (const auto& [which, values] : {std::pair("minimum", &min), {"optimal", &opt}, {"maximum", &max}}) {
+      require<InputError>(!breaks(guard, *values), "the ", which,
+                          " shapes do not suit the model: ", guard.message);
+    }
+    if (has_values(guard.condition, min) && !always_holds(guard, min, max)) guards.push_back(guard);
+  }
+}
+
+}  // namespace kilnrt::onnx

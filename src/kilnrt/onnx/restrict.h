@@ -1,0 +1,34 @@
+// Rewrites a network into the part of itself that TensorRT's parser has operators for. The results are
+// the same, so any back end can check the rewrites. What has no exact form is left for translate to refuse.
+#pragma once
+
+#include "kilnrt/network/network.h"
+
+namespace kilnrt::onnx {
+
+std::unique_ptr<Network> restrict_network(const Network& network);
+
+// Works out on the CPU all that depends on weights alone, except views, which would copy tied weights.
+std::unique_ptr<Network> fold_weights(const Network& network);
+
+// The rules of restrict_network, in their order. Each leaves only work for those after it.
+Value restrict_layer(Network& into, const Layer& layer, const Values& inputs);
+Value restrict_edges(Network& into, const Layer& layer, const Values& inputs);
+Value restrict_types(Network& into, const Layer& layer, const Values& inputs);
+Value restrict_functions(Network& into, const Layer& layer, const Values& inputs);
+
+// Parts of those rules.
+Value restrict_pool(const op::Pool& attributes, Value x, const Shape& result);
+Value restrict_convolution(const op::Convolution& attributes, const Values& inputs, const Shape& result);
+Value compose_float(Fn fn, const Values& operands);
+Value compose_integer(Fn fn, const Values& operands);
+// Of a float. A NaN counts as positive.
+Value sign_bit(Value x);
+
+// What a transposed convolution adds after its last window, if it is padded alike on both sides.
+Expr output_padding(const op::Window& window, const Expr& in, const Expr& out);
+
+// An accumulating scatter compares every update with every element. This many pairs are the most.
+constexpr int64_t most_scatter_pairs = int64_t{1} << 28;
+
+}  // namespace kilnrt::onnx

@@ -1,0 +1,17 @@
+// From a restricted network to an ONNX graph: one function for each kind of layer.
+#pragma once
+
+#include "kilnrt/onnx/emitter.h"
+
+namespace kilnrt::onnx {
+
+// The type that holds values of `type` inside the graph; see restrict_types.
+constexpr DType stored_type(DType type) { return is_integer(type) ? arithmetic_type(type) : type; }
+
+// The network's inputs, and then its states.
+Values sources_of(const Network& network);
+
+// Emits the layers, given the names of sources_of(network). Gives each layer's name, by its id.
+Names translate(const Network& network, const Names& sources, Emitter& out);
+
+}  // namespace kilnrt::onnx
