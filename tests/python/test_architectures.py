@@ -206,7 +206,7 @@ class UNet(nn.Module):
 
     def forward(self, x, step, context):
         angles = step[:, None] * torch.exp(-torch.arange(8, device=x.device) * 1.15)
-        time = torch.cat([angles.sin(), angles.cos()], -1)
+        time = torch.cat([angles.sin(), angles.cos()], -1).to(x.dtype)
         skip = self.down(x, time)
         x = self.middle(self.shrink(F.pad(skip, (0, 1, 0, 1))), time)
         x = x + self.attend(x.flatten(2).mT, context, context, need_weights=False)[0].mT.reshape(x.shape)
@@ -265,7 +265,8 @@ def test_architecture(name, device):
         assert_near(compiled(*copies_on(device, arguments)), model(*arguments))
 
 
-@pytest.mark.parametrize("name", MODELS)
+# In float16 BART branches on its data, which PyTorch cannot export.
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "Bart"])
 @pytest.mark.slow
 @pytest.mark.gpu
 def test_architecture_in_float16(name):

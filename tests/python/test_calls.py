@@ -263,7 +263,7 @@ def test_running_out_of_memory_is_survived(device):
     fast = compile_on(device, model, x, 4, dynamic_shapes=((None, Dim.DYNAMIC),))
     for _ in range(2):
         with pytest.raises(kilnrt.Error, match="memory"):
-            fast(x, 1 << 48)
+            fast(x, 1 << (36 if device == "cuda" else 48))
         assert fast(x, 4).item() == 6
 
 

@@ -133,14 +133,19 @@ def test_failures_give_a_status_and_one_line(saved, tmp_path):
 
 
 @pytest.mark.heavy
-def test_resnet50_from_a_plain_export(device, tmp_path):
+def test_resnet50_from_a_plain_export(device, tmp_path, monkeypatch):
     model, inputs = zoo.load("resnet50")
     torch.export.save(torch.export.export(model, inputs), tmp_path / "resnet50.pt2")
     judge = accuracy.Judge(model, inputs)
 
-    def natively(image):
-        command("run", tmp_path / "resnet50.pt2", *files(tmp_path, image), "-o", tmp_path, "--device", device)
+    def natively(image, *options):
+        inputs = files(tmp_path, image)
+        command("run", tmp_path / "resnet50.pt2", *inputs, "-o", tmp_path, "--device", device, *options)
         return torch.from_numpy(*outputs(tmp_path))
 
-    # As in PyTorch, a GPU's convolutions use TF32 by default.
-    assert judge.error(natively) < (1e-2 if device == "cuda" else 1e-4)
+    assert judge.error(lambda image: natively(image, "--tf32", "none")) < 1e-4
+    if device == "cuda":
+        # As in PyTorch, a GPU's convolutions use TF32 by default.
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+        eager_error = judge.error(lambda image: model.cuda()(image.cuda()).cpu())
+        assert judge.error(natively) <= accuracy.allowed_error(eager_error, torch.float32)

@@ -153,8 +153,8 @@ class Counter(nn.Module):
     def train(self, mode=True):
         return self
 
-    def to(self, device):
-        super().to(device)
+    def _apply(self, move):
+        super()._apply(move)
         self.tied = self.total  # moving a module unties its buffers
         return self
 

@@ -1,11 +1,13 @@
 """Small valid models of the kinds that PyTorch compilers are known to get wrong."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, randn, tensor
 from torch.export import Dim
 
-from harness import assert_matches_eager
+import kilnrt
+from harness import Call, assert_matches_eager, copies_on
 
 
 def check(model, calls, device, dynamic=None):
@@ -132,3 +134,23 @@ def test_half_layer_norm_whose_squares_overflow_half(device):
     norm.weight.uniform_(0.5, 1.5)
     norm.bias.uniform_(-0.5, 0.5)
     check(norm.half(), [((randn(3, 48) * spread).half(),) for spread in (1, 900, 9000)], device)
+
+
+@pytest.mark.emulated
+def test_a_half_scatter_accumulates_in_float32(device):
+    # Added one by one in float16, the total would stop at 2048.
+    x, ones = copies_on(device, (torch.full((3,), 2040.0).half(), torch.ones(40).half()))
+    places = torch.ones_like(ones, dtype=torch.int64)
+    fast = kilnrt.compile(Call(lambda x, i, y: x.index_add(0, i, y)), [x, places, ones], device=device)
+    assert fast(x, places, ones).tolist() == [2040, 2080, 2040]
+
+
+class ScaledConvolution(torch.nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x) * self.bias.view(1, -1, 1, 1) + self.bias.flip(0).view(1, -1, 1, 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+def test_a_scale_of_the_convolutions_own_type_folds(dtype, device):
+    model, x = ScaledConvolution(8, 8, 1).to(dtype), torch.randn(2, 8, 3, 3, dtype=dtype)
+    assert len(assert_matches_eager(model, x, device=device).steps) <= 3

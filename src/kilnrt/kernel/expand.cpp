@@ -14,6 +14,7 @@ namespace {
 constexpr double infinity = std::numeric_limits<double>::infinity();
 
 Value arithmetic(Value x) { return cast(x, arithmetic_type(x.dtype())); }
+Value at_least_a_word(Value x) { return x.dtype() == DType::boolean ? cast(x, DType::i32) : arithmetic(x); }
 Value optional_input(const Values& inputs, size_t i) { return i < inputs.size() ? inputs[i] : Value(); }
 
 Value expand_softmax(const op::Softmax& a, Value x) {
@@ -61,7 +62,7 @@ Value expand_matmul(const Values& inputs) {
 
 // Applies `along_rows` to x seen as a matrix whose rows run along `axis`.
 Value on_rows(Value x, int axis, const std::function<Value(Value)>& along_rows) {
-  x = move_axis(cast(x, x.dtype() == DType::boolean ? DType::i32 : arithmetic_type(x.dtype())), axis, -1);
+  x = move_axis(at_least_a_word(x), axis, -1);
   Shape shape(x.shape().begin(), x.shape().end() - 1);
   const Value rows = along_rows(reshape(x, {count_of(shape), x.size(-1)}));
   shape.push_back(rows.size(1));
@@ -176,6 +177,13 @@ std::unique_ptr<Network> expand(const Network& network, const Target& target) {
     }
     if (const auto* a = old.as<op::Scan>()) {
       return cast(on_rows(inputs[0], a->axis, [&](Value rows) { return scan(a->fn, rows, 1); }), old.dtype());
+    }
+    // Half types must accumulate in float32, and a GPU's atomics need whole words.
+    if (const auto* a = old.as<op::Scatter>(); a && a->combine && size_of(old.dtype()) < 4) {
+      const Values indices(inputs.begin() + 3, inputs.end());
+      return cast(
+          scatter(at_least_a_word(inputs[0]), indices, at_least_a_word(inputs[1]), a->combine, inputs[2]),
+          old.dtype());
     }
     if (const auto* a = old.as<op::Sort>()) {
       return on_rows(inputs[0], a->axis,

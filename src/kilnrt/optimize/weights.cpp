@@ -37,7 +37,7 @@ Value fold_scale(Value sum_operand, Value shift) {
   const Value scaled = sum_operand->inputs[0];
   const Value old = scaled.as<op::Convolution>() ? scaled : scaled->inputs[0];
   const op::Convolution& attributes = *old.as<op::Convolution>();
-  const auto channels = [&](Value x) { return reshape(x->inputs[0], {old.size(1)}); };
+  const auto channels = [&](Value x) { return widen(reshape(x->inputs[0], {old.size(1)})); };
   const Value scale = channels(sum_operand->inputs[1]);
   Shape along_outputs(old.rank(), 1);
   along_outputs[attributes.transposed ? 1 : 0] = old.size(1);

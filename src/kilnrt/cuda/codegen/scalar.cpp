@@ -257,7 +257,7 @@ void ScalarWriter::store(const kernel::Store& store) {
   }
   const std::string place = str(base, "[", source_.index(store.index), "]");
   std::string statement = str("narrow(", place, ", ", element, ")");
-  if (store.combine == Fn::add && size_of(node.dtype) >= 4) {
+  if (store.combine == Fn::add) {
     const char* type = node.dtype == DType::i64 ? "u64" : stored_type(node.dtype);
     statement = str("atomicAdd((", type, "*)&", place, ", (", type, ")", element, ")");
   } else if (store.combine) {

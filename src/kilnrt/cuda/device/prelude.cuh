@@ -216,17 +216,12 @@ DEVICE void fold_across(T* values, Fold fold) {
   }
 }
 
-template <typename Word, typename T, typename Value, typename Fold>
-DEVICE void fold_into_word(T* address, Value value, Fold fold) {
-  Word* word = (Word*)((u64)address & ~(u64)(sizeof(Word) - 1));
-  const int shift = 8 * (int)((u64)address - (u64)word);
-  const Word field = (Word)(~0ULL >> (64 - 8 * sizeof(T))) << shift;
+template <typename Word, typename T, typename Fold>
+DEVICE void fold_into_word(T* address, T value, Fold fold) {
+  static_assert(sizeof(T) == sizeof(Word));
+  Word* word = (Word*)address;
   for (Word seen = *word;;) {
-    T merged;
-    narrow(merged, fold((Value)widen(bit_cast<T>(seen >> shift)), value));
-    Word bits = 0;
-    memcpy(&bits, &merged, sizeof(T));
-    const Word found = atomicCAS(word, seen, (seen & ~field) | bits << shift);
+    const Word found = atomicCAS(word, seen, bit_cast<Word>((T)fold(bit_cast<T>(seen), value)));
     if (found == seen) return;
     seen = found;
   }
@@ -235,9 +230,9 @@ DEVICE void fold_into_word(T* address, Value value, Fold fold) {
 template <typename T, typename Value, typename Fold>
 DEVICE void fold_into(T* address, Value value, Fold fold) {
   if constexpr (sizeof(T) == 8) {
-    fold_into_word<u64>(address, value, fold);
+    fold_into_word<u64>(address, (T)value, fold);
   } else {
-    fold_into_word<unsigned>(address, value, fold);
+    fold_into_word<unsigned>(address, (T)value, fold);
   }
 }
 

@@ -1,5 +1,6 @@
 #include "kilnrt/cuda/driver/device.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "kilnrt/base/error.h"
@@ -71,8 +72,7 @@ void Device::clean_up(const std::function<void()>& release, bool wait_first) noe
 Memory Device::allocate(size_t size) {
   const Scope scope(*this);
   CUdeviceptr address = 0;
-  // A narrow atomic touches the whole word around its element.
-  const CUresult result = KILNRT_FUNCTION(driver, cuMemAlloc)(&address, size / 16 * 16 + 16);
+  const CUresult result = KILNRT_FUNCTION(driver, cuMemAlloc)(&address, std::max<size_t>(size, 1));
   require(result != CUDA_ERROR_OUT_OF_MEMORY, "out of GPU memory: ", size, " bytes were needed");
   check(result, "cuMemAlloc");
   void* pointer = std::bit_cast<void*>(address);
