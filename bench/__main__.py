@@ -28,7 +28,9 @@ def parse_options() -> argparse.Namespace:
         "--dtype", choices=["float32", "float16", "bfloat16"], help="default: float16 on cuda"
     )
     parser.add_argument("--peers", nargs="*", choices=["compile", "onnxruntime"], default=["compile"])
-    parser.add_argument("--dynamic-batch", action="store_true", help="build the engine for any batch size")
+    parser.add_argument(
+        "--dynamic", action="store_true", help="build the engine for any batch size and length"
+    )
     parser.add_argument("--warm", action="store_true", help="use the compilers' usual disk caches")
     parser.add_argument("--json", type=Path, help="write the results to this file")
     options = parser.parse_args()

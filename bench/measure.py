@@ -41,13 +41,16 @@ def in_onnxruntime(program: torch.export.ExportedProgram, inputs: zoo.Inputs, sc
     return lambda: session.run(None, feed)
 
 
-def export(model: torch.nn.Module, inputs: zoo.Inputs, dynamic_batch: bool) -> torch.export.ExportedProgram:
-    if not dynamic_batch:
+def export(model: torch.nn.Module, inputs: zoo.Inputs, dynamic: bool) -> torch.export.ExportedProgram:
+    """If `dynamic`, the program takes any batch size, and tokens of any length."""
+    if not dynamic:
         return torch.export.export(model, inputs)
     # Export takes a size of 1 to be fixed, so the example is doubled.
     doubled = tuple(torch.cat([x, x]) for x in inputs)
     batch = {0: torch.export.Dim("batch", min=1, max=max(64, len(doubled[0])))}
-    return torch.export.export(model, doubled, dynamic_shapes=[batch] * len(inputs))
+    length = {1: torch.export.Dim("length", min=1, max=512)}
+    shapes = [batch if x.is_floating_point() else batch | length for x in inputs]
+    return torch.export.export(model, doubled, dynamic_shapes=shapes)
 
 
 def measure(case: str, options: argparse.Namespace, ready: Barrier, turn: AbstractContextManager[Any]) -> Row:
@@ -73,7 +76,7 @@ def measure(case: str, options: argparse.Namespace, ready: Barrier, turn: Abstra
         with turn:
             if "compile" in calls and options.device == "cuda":
                 calls["compile"] = timing.as_cuda_graph(calls["compile"])
-            program, row["export_s"] = timing.seconds(lambda: export(model, inputs, options.dynamic_batch))
+            program, row["export_s"] = timing.seconds(lambda: export(model, inputs, options.dynamic))
 
             def build_and_call() -> torch.nn.Module:
                 engine = kilnrt.compile(program, require_full_compilation=True)

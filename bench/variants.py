@@ -48,9 +48,9 @@ def measure(case: str, _: argparse.Namespace, ready: Barrier, turn: AbstractCont
         model, inputs = copy.deepcopy(exact).half(), zoo.in_precision(example, torch.float16)
         wide, wide_inputs = copy.deepcopy(exact).bfloat16(), zoo.in_precision(example, torch.bfloat16)
         variants = {
-            "kilnrt": (export(model, inputs, dynamic_batch=False), inputs),
-            "dynamic": (export(model, inputs, dynamic_batch=True), inputs),
-            "bfloat16": (export(wide, wide_inputs, dynamic_batch=False), wide_inputs),
+            "kilnrt": (export(model, inputs, dynamic=False), inputs),
+            "dynamic": (export(model, inputs, dynamic=True), inputs),
+            "bfloat16": (export(wide, wide_inputs, dynamic=False), wide_inputs),
         }
         row: Row = {"model": name, "batch": int(batch), "eager_bytes": eager_peak(model, inputs)}
         row["eager_tensor_bytes"] = eager_peak(model, inputs)
@@ -83,7 +83,7 @@ def cells(row: Row) -> dict[str, str]:
         "model": row["model"] + ("" if row["correct"] else " WRONG"),
         "batch": str(row["batch"]),
         "static float16 (µs)": f"{times['kilnrt']:,.0f}",
-        "dynamic batch": f"{times['dynamic'] / times['kilnrt'] - 1:+.0%}",
+        "dynamic": f"{times['dynamic'] / times['kilnrt'] - 1:+.0%}",
         "bfloat16": f"{times['bfloat16'] / times['kilnrt'] - 1:+.0%}",
         "warm build (s)": f"{row['warm_s']:.2f}",
         "beyond the weights (MB)": f"{row['bytes'] / 1e6:,.1f}",
