@@ -120,7 +120,7 @@ Expr mod(const Expr& a, const Expr& b) {
   if (b == 0 || b == 1) return 0;
   if (b.is_constant() && b.value() < 0) return -mod(-a, -b);
   if (b.range().min < 0) return make_expr({.kind = Kind::mod, .operands = {a, b}});
-  const Expr rest = divide(a, b).rest;
+  Expr rest = divide(a, b).rest;
   if (rest == 0 || is_below(rest, b)) return rest;
   if (const auto digits = split_digits(rest, b)) {
     return mod(digits->high, split(b, digits->unit).quotient) * digits->unit + digits->low;

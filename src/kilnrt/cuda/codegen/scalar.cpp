@@ -105,7 +105,7 @@ std::string ScalarWriter::map_formula(const Node& node) {
 // Once lanes and short loops are unrolled, the first half lets the compiler drop the tests of those
 // taps of a window that are always inside.
 std::string ScalarWriter::test_formula(const Expr& index) {
-  const std::string test = source_.index(index) + " >= 0";
+  std::string test = source_.index(index) + " >= 0";
   Expr unrolled = 0;
   for (const auto& [times, factor] : index.terms()) {
     if (factor == lane_ || std::ranges::count(unrolled_, factor) > 0) unrolled = unrolled + factor * times;
@@ -119,7 +119,7 @@ std::string ScalarWriter::formula(NodeId id) {
   const Node& node = kernel_.nodes[id];
   if (node.kind == Kind::map) return map_formula(node);
   if (node.kind == Kind::test) return test_formula(node.index);
-  const std::string index = source_.index(node.index);
+  std::string index = source_.index(node.index);
   if (node.kind == Kind::index) return index;
   const std::string element = str("widen(", source_.buffer(node.buffer, node.dtype), "[", index, "])");
   return node.mask == none ? element : str(values_[node.mask], " ? ", element, " : 0");
