@@ -147,6 +147,13 @@ NEAR = torch.linspace(-0.99, 9, 300)
     Case("log10_of_powers_is_exact", lambda x: x.log10().long(), 10.0 ** torch.arange(11.0)),
     Case("accumulations", accumulations, randn(4, 3), tensor([3, 0, 3, 3, 1]), randn(5, 3)),
     Case("orders", orders, tensor([1, math.nan, math.inf, 1, -math.inf, math.nan, -2]), more=[(randn(7),)]),
+    Case(
+        "norm_over_dynamic_axes",
+        nn.GroupNorm(1, 3),
+        randn(2, 3, 4, 5),
+        dynamic=(dict.fromkeys((0, 2, 3), Dim.AUTO),),
+        more=[(randn(1, 3, 7, 2),)],
+    ),
     Case("softmax_of_a_vector", lambda x: (x.softmax(0), x.log_softmax(0)), randn(5)),
     Case(
         "strided_and_dilated",

@@ -141,6 +141,16 @@ def test_sizes_that_the_export_rules_out_fail_in_the_file(tmp_path):
     kilnrt.save_tensorrt(even, tmp_path / "model.plan", [sizes])
 
 
+def test_the_default_minimum_suits_the_model(tmp_path):
+    """Sizes of 1 would leave nothing to convolve, and the first size alone could make up for that."""
+    model = Call(lambda x, y: torch.conv1d(torch.cat([x, y], 2), torch.ones(1, 1, 7)))
+    example, shapes = [randn(1, 1, 3), randn(1, 1, 6)], (({2: Dim.AUTO}, {2: Dim.AUTO}),)
+    summary = kilnrt.save_onnx(model, tmp_path / "model.onnx", example, dynamic_shapes=shapes)
+    smallest = [randn(port["min_shape"]) for port in summary["inputs"]]
+    assert sum(x.numel() for x in smallest) < 9
+    assert_close(Session(summary)(*smallest), model(*smallest))
+
+
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()

@@ -21,6 +21,7 @@ const std::string& source_name(Value x) {
 
 // Each size symbol is read from the first axis that has it.
 void define_sizes(const std::vector<Tensor>& inputs, const Names& names, Emitter& out) {
+  out.origin = std::make_shared<Origin>(Origin{"input_sizes"});
   out.forget_sizes();
   for (size_t i = inputs.size(); i-- > 0;) {
     for (auto axis = std::ssize(inputs[i].type.shape); axis-- > 0;) {

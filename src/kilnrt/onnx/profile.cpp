@@ -33,18 +33,26 @@ SymbolValues solve(const Network& network, const NamedShapes& shapes, const char
   return values;
 }
 
-// Moves the sizes that were not chosen, one at a time, to the nearest that a broken guard allows.
-void settle(const Network& network, const SymbolValues& chosen, int64_t direction, SymbolValues& values) {
+// Moves the sizes that were not chosen, one at a time, to the nearest that a broken guard allows. They stop
+// at the optimal sizes, and go all the way there if no single move will do.
+void settle(const Network& network, const SymbolValues& chosen, const SymbolValues& opt, int64_t direction,
+            SymbolValues& values) {
   constexpr int rounds = 16, farthest = 4096;
   for (int round = 0; round < rounds; ++round) {
     for (const Guard& guard : network.guards()) {
-      for (const Expr& symbol : symbols_of(guard.condition)) {
-        if (chosen.contains(symbol) || !breaks(guard, values)) continue;
-        const int64_t start = values[symbol], end = direction > 0 ? symbol.range().max : symbol.range().min;
+      Shape movable = symbols_of(guard.condition);
+      std::erase_if(movable, [&](const Expr& symbol) { return chosen.contains(symbol); });
+      for (const Expr& symbol : movable) {
+        if (!breaks(guard, values)) break;
+        const int64_t start = values[symbol], last = direction > 0 ? symbol.range().max : symbol.range().min;
+        const int64_t end = opt.contains(symbol) ? opt.at(symbol) : last;
         for (int i = 0; i < farthest && values[symbol] != end && breaks(guard, values); ++i) {
           values[symbol] += direction;
         }
         if (breaks(guard, values)) values[symbol] = start;
+      }
+      for (const Expr& symbol : movable) {
+        if (breaks(guard, values) && opt.contains(symbol)) values[symbol] = opt.at(symbol);
       }
     }
   }
@@ -90,8 +98,8 @@ Profile::Profile(const Network& network, const ShapeChoices& choices)
       }
     }
   }
-  settle(network, chosen_min, 1, min);
-  settle(network, chosen_max, -1, max);
+  settle(network, chosen_min, opt, 1, min);
+  settle(network, chosen_max, opt, -1, max);
   opt.insert(min.begin(), min.end());
 
   for (const Value input : network.inputs()) {
