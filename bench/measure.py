@@ -90,6 +90,9 @@ def measure(case: str, options: argparse.Namespace, ready: Barrier, turn: Abstra
             row |= floor.work_of(model, inputs)
 
             calls |= {"eager": lambda: model(*inputs), "kilnrt": lambda: engine(*inputs)}
+            if options.precision:
+                reduced = kilnrt.compile(program, precision=options.precision, require_full_compilation=True)
+                row["reduced_error"], calls["reduced"] = judge.error(reduced), lambda: reduced(*inputs)
             if "onnxruntime" in options.peers:
                 calls["onnxruntime"] = in_onnxruntime(program, inputs, scratch)
             row["us"] = timing.race(calls, options.device)

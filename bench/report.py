@@ -4,6 +4,7 @@ import argparse
 import json
 from collections.abc import Iterable
 from html import escape
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -46,30 +47,32 @@ def table(rows: list[dict[str, str]]) -> str:
 
 
 def cells(row: Row, results: Results) -> dict[str, str]:
-    shown = {"model": row["model"], "batch": str(row["batch"])}
-    shown |= {f"{CONTENDERS[name][0]} (µs)": f"{row['us'][name]:,.0f}" for name in contenders(results)}
-    shown["speed-up"] = f"{speedup(row, baseline(results)):.2f}x"
-    shown["MB"] = f"{row['bytes'] / 1e6:,.0f}"
-    shown["GFLOP"] = f"{row['flops'] / 1e9:,.1f}"
+    time = row["us"]["kilnrt"]
+    shown = {"model": row["model"], "batch": str(row["batch"]), "KilnRT (µs)": f"{time:,.0f}"}
+    shown |= {f"vs {CONTENDERS[name][0]}": f"{speedup(row, name):.2f}x" for name in contenders(results)[:-1]}
     shown["floor (µs)"] = f"{row['floor_us']:,.0f}"
-    shown["over floor"] = f"{row['us']['kilnrt'] / row['floor_us']:.1f}x"
+    shown["over floor"] = f"{time / row['floor_us']:.1f}x"
+    shown["share of peak FLOP/s"] = f"{row['flops'] / time / results['machine']['flops_per_us']:.0%}"
     shown["export + build (s)"] = f"{row['export_s']:.1f} + {row['build_s']:.1f}"
     if "compile_s" in row:
         shown["torch.compile (s)"] = f"{row['compile_s']:.1f}"
     shown["error"] = f"{row['error']:.1e}" + ("" if row["correct"] else " WRONG")
+    if "reduced_error" in row:
+        shown["gain from precision"] = f"{speedup(row, 'kilnrt', 'reduced'):.2f}x"
+        shown["its error"] = f"{row['reduced_error']:.1e}"
     return shown
 
 
 def summary(results: Results) -> list[str]:
     """Geometric means over the real models; core_ops would flatter them."""
     rows = [row for row in results["cases"] if row["model"] != "core_ops"]
-    peer = baseline(results)
+    peers = contenders(results)[1:-1] or ["eager"]
     lines = []
-    for batch in sorted({row["batch"] for row in rows}):
+    for batch, peer in product(sorted({row["batch"] for row in rows}), peers):
         gains = [speedup(row, peer) for row in rows if row["batch"] == batch]
         mean, worst = geometric_mean(gains), min(gains)
         lines.append(f"- Batch {batch}: {mean:.2f}x the speed of {CONTENDERS[peer][0]}, worst {worst:.2f}x.")
-    if rows and peer == "compile":
+    if rows and "compile" in peers:
         mean = geometric_mean(row["compile_s"] / (row["export_s"] + row["build_s"]) for row in rows)
         lines.append(f"- Export and build: {mean:.1f}x as quick as torch.compile.")
     return lines

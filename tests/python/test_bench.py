@@ -24,7 +24,7 @@ def test_reports():
     def row(model, kilnrt_us, correct):
         times = {"us": {"eager": 900, "compile": 400, "kilnrt": kilnrt_us}, "floor_us": 50}
         builds = {"export_s": 1, "build_s": 2, "compile_s": 30}
-        work = {"model": model, "batch": 1, "bytes": 1e6, "flops": 1e9}
+        work = {"model": model, "batch": 1, "bytes": 1e6, "flops": 2.5e7}
         return work | times | builds | {"error": 1e-6, "correct": correct}
 
     machine = {"name": "<a> & b", "torch": "2", "dtype": "float32", "bytes_per_us": 1e3, "flops_per_us": 1e6}
@@ -32,6 +32,7 @@ def test_reports():
     text = report.markdown(results)
     assert "Batch 1: 2.00x the speed of torch.compile, worst 1.00x" in text
     assert "10.0x as quick" in text
+    assert "| a | 1 | 100 | 9.00x | 4.00x | 50 | 2.0x | 25% |" in text
     assert text.count("WRONG") == 1
     words = list(ElementTree.fromstring(report.chart(results)).itertext())
     assert {"4.00x", "1.00x", "<a> & b, torch 2, float32"} <= set(words)
@@ -40,6 +41,8 @@ def test_reports():
 @pytest.mark.slow
 def test_command(tmp_path):
     path = tmp_path / "results.json"
-    printed = run_python("-m", "bench", "core_ops:1", "--json", path, "--peers", cwd=ROOT)
+    options = "--json", path, "--dtype", "float32", "--precision", "bfloat16", "--peers"
+    printed = run_python("-m", "bench", "core_ops:1", *options, cwd=ROOT)
+    assert "gain from precision" in printed
     assert [row["correct"] for row in json.loads(path.read_text())["cases"]] == [True]
     assert run_python("-m", "bench.report", path, cwd=ROOT) == printed
