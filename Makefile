@@ -49,7 +49,7 @@ fuzz: build
 	$(BIN)/python tests/fuzz/seeds.py build-fuzz/corpus
 	cmake -S tests/fuzz -B build-fuzz -G Ninja -DCMAKE_CXX_COMPILER=$(CLANG)
 	cmake --build build-fuzz -j $(JOBS)
-	cd build-fuzz && ls corpus | xargs -P $(JOBS) -I % ./% corpus/% -max_total_time=$(FUZZ_SECONDS) -timeout=20
+	cd build-fuzz && ls corpus | xargs -P $(JOBS) -I % env ./% corpus/% -max_total_time=$(FUZZ_SECONDS) -timeout=20
 
 opinfo: build
 	$(BIN)/python tests/python/opinfo.py --jobs $(JOBS) $(ARGS)
