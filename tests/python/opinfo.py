@@ -43,6 +43,7 @@ FORMS = {
 RTOL = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 UNINITIALISED = ("empty", "new_empty")
 UNSTABLE = ("sort", "argsort", "topk", "kthvalue")  # the order of equal elements is not defined
+LONGEST_STABLE_ROW = 16  # beyond it, eager's mode may name any occurrence of its value
 PATIENCE = 600  # seconds for one entry
 LARGEST_INPUT = 100_000  # elements; a few samples are far larger, and only cost time
 
@@ -111,6 +112,8 @@ def is_usable(entry, sample):
     if any(tensor.numel() > LARGEST_INPUT for tensor in tensors_in(sample)):
         return False
     if entry.name in UNSTABLE and not kwargs.get("stable") and len(args[0].unique()) < args[0].numel():
+        return False
+    if entry.name == "mode" and max(args[0].shape, default=0) > LONGEST_STABLE_ROW:
         return False
     try:
         observe(Calls(entry.op, [sample]), tensors_in(sample))

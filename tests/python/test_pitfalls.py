@@ -154,3 +154,20 @@ class ScaledConvolution(torch.nn.Conv2d):
 def test_a_scale_of_the_convolutions_own_type_folds(dtype, device):
     model, x = ScaledConvolution(8, 8, 1).to(dtype), torch.randn(2, 8, 3, 3, dtype=dtype)
     assert len(assert_matches_eager(model, x, device=device).steps) <= 3
+
+
+def test_a_negative_bound_in_uint8_is_left_to_pytorch(device):
+    # It wraps around in PyTorch 2.11, and not in 2.16.
+    model, x = Call(lambda x: (x + 1).clamp(-1, 2)), copies_on(device, torch.arange(5, dtype=torch.uint8))
+    with pytest.raises(kilnrt.UnsupportedError, match="negative bound"):
+        kilnrt.compile(model, [x], device=device, require_full_compilation=True)
+    with pytest.warns(UserWarning, match="clamp"):
+        assert torch.equal(kilnrt.compile(model, [x], device=device)(x), model(x))
+
+
+def test_the_mode_of_a_long_row_points_at_its_value(device):
+    # Which occurrence eager names depends on its device and its sorting algorithm.
+    x = copies_on(device, torch.randint(9, (4, 3000)))
+    values, indices = kilnrt.compile(Call(lambda x: tuple(x.mode(1, keepdim=True))), [x], device=device)(x)
+    assert torch.equal(values.cpu(), x.cpu().mode(1, keepdim=True).values)
+    assert torch.equal(x.gather(1, indices), values)

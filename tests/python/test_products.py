@@ -152,7 +152,3 @@ def test_a_hidden_nan_spoils_attention_on_the_cpu_as_in_eager():
 def test_large_pools(pool, channels_last, device):
     x = spoiled(image(2, 67, 67, 67), NAN, -INF)
     Case("", lambda x: pool(x.permute(0, 3, 1, 2) if channels_last else x), x).check(device)
-
-
-def test_a_negative_bound_wraps_in_uint8(device):
-    Case("", lambda x: x.clamp(-1, 2), torch.arange(5, dtype=torch.uint8)).check(device)

@@ -126,11 +126,11 @@ Datum clamp(const Call& c) {
   const DType dtype = result_type(c, {"self", "min", "max"});
   Value x = cast(c.self(), dtype);
   const auto bound = [&](Call::Name name) {
-    // A bound beyond an integer type's range must not wrap around into it, except where eager's does.
+    // A bound beyond an integer type's range must not wrap around into it.
     const std::optional<Scalar> number = c[name].constant();
     if (!number || is_float(dtype)) return c.operand(name, dtype);
-    if (dtype == DType::u8 && number->as_int() < 0 && number->as_int() > -256)
-      return full(c.network(), number->to(dtype), dtype);
+    refuse_unless(dtype != DType::u8 || number->as_int() >= 0,
+                  "a negative bound wraps around in uint8 in some versions of PyTorch, and not in others");
     const int64_t low = Scalar::lowest(dtype).as_int(), high = Scalar::highest(dtype).as_int();
     return full(c.network(), std::min(std::max(number->as_int(), low), high), dtype);
   };
