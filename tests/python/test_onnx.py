@@ -217,4 +217,5 @@ def test_random_graph(seed, folder):
         pytest.skip("the graph has a type that TensorRT lacks")
     assert_documented(summary["files"][0])
     calls = [example, *(other for other in more if is_allowed(program, copies_on("cpu", other)))]
-    assert_close(observe(Session(summary), calls, "cpu"), observe(graph, calls, "cpu"))
+    state = [graph.get_buffer(port["name"]).clone() for port in summary["inputs"][len(example) :]]
+    assert_close(observe(Session(summary, state), calls, "cpu"), observe(graph, calls, "cpu"))
