@@ -244,3 +244,10 @@ def test_the_code_in_the_docs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(block, {})
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "model.plan"]
+
+
+def test_a_norm_over_an_empty_axis_and_a_dynamic_one(tmp_path):
+    model, shapes = Call(lambda x: torch.group_norm(x, 1)), (({3: Dim.AUTO},),)
+    summary = kilnrt.save_onnx(model, tmp_path / "model.onnx", [randn(2, 3, 0, 5)], dynamic_shapes=shapes)
+    x = randn(2, 3, 0, 7)
+    assert_close(Session(summary)(x), model(x))

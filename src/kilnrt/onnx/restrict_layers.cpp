@@ -47,18 +47,22 @@ Value restrict_attention(const op::Attention& a, const Values& in) {
   return visible ? select(reduce(Fn::max, visible, {3}), result, 0) : result;
 }
 
+Value spelled_out(const op::Normalization& a, Value x) {
+  const Value centered = a.centered ? widen(x) - mean(widen(x), a.axes) : widen(x);
+  return cast(centered * map(Fn::rsqrt, mean(centered * centered, a.axes) + a.epsilon), x.dtype());
+}
+
 // LayerNormalization takes the last axes, and a scale of their shape.
 Value restrict_normalization(const op::Normalization& a, Value x) {
   const bool is_last = !a.axes.empty() && a.axes.front() == x.rank() - std::ssize(a.axes);
-  if (a.centered && is_last && is_static(with_tail({}, x.shape(), a.axes.front()))) return {};
+  if (!is_last) return spelled_out(a, x);
+  const auto split = x.shape().begin() + a.axes.front();
+  const Shape outer(x.shape().begin(), split), inner(split, x.shape().end());
+  if (a.centered && is_static(inner)) return {};
+  if (inner.size() == 1) return spelled_out(a, x);
   // TensorRT-RTX's builder fails on several dynamic axes after one of size 1.
-  if (is_last && a.axes.size() > 1) {
-    const Shape outer(x.shape().begin(), x.shape().begin() + a.axes.front());
-    const Value rows = reshape(x, {count_of(outer), count_of(with_tail({}, x.shape(), outer.size()))});
-    return reshape(restrict_normalization({{1}, a.epsilon, a.centered}, rows), x.shape());
-  }
-  const Value centered = a.centered ? widen(x) - mean(widen(x), a.axes) : widen(x);
-  return cast(centered * map(Fn::rsqrt, mean(centered * centered, a.axes) + a.epsilon), x.dtype());
+  const Value rows = reshape(x, {count_of(outer), count_of(inner)});
+  return reshape(spelled_out({{1}, a.epsilon, a.centered}, rows), x.shape());
 }
 
 Value integer_matmul(const Values& in) {
