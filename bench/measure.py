@@ -48,7 +48,8 @@ def export(model: torch.nn.Module, inputs: zoo.Inputs, dynamic: bool) -> torch.e
     # Export takes a size of 1 to be fixed, so the example is doubled.
     doubled = tuple(torch.cat([x, x]) for x in inputs)
     batch = {0: torch.export.Dim("batch", min=1, max=max(64, len(doubled[0])))}
-    length = {1: torch.export.Dim("length", min=1, max=512)}
+    # A named length would have export prove its guards on strides, which it cannot for grouped queries.
+    length = {1: torch.export.Dim.DYNAMIC(min=1, max=512)}
     shapes = [batch if x.is_floating_point() else batch | length for x in inputs]
     return torch.export.export(model, doubled, dynamic_shapes=shapes)
 
