@@ -57,6 +57,17 @@ def _serialize_graph(program: Any) -> Any:
                 raise
             return schema.Argument.create(as_sym_ints=[serialize_input(item) for item in argument])
 
+    types: dict[str, Any] = {}
+
+    def serialize_tensor(name: str, t: torch.Tensor) -> Any:
+        # Types are most of the text and few differ, so each is serialized once.
+        key = repr((t.dtype, t.shape, t.stride(), t.storage_offset(), t.device, t.layout, t.requires_grad))
+        if key not in types:
+            types[key] = serialize._dataclass_to_dict(serialize.serialize_tensor_meta(t))
+        serializer.graph_state.tensor_values[name] = types[key]
+        return schema.TensorArgument(name=name)
+
+    serializer.serialize_tensor_output = serialize_tensor
     serializer.serialize_input = serialize_any_input
     serializer.serialize_argument_spec = serialize_any_argument
     serializer.serialize_sym_op_inputs = serialize_operands
@@ -86,6 +97,16 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
+def _members(item: Any) -> Any:
+    """One level of a schema object, for json to walk: that is quicker than PyTorch's walk of the whole."""
+    if not isinstance(item, schema._Union):
+        return vars(item)
+    kind = str(item.type)
+    # JSON has no infinities, and PyTorch spells them.
+    has_floats = "float" in kind or "complex" in kind
+    return serialize._dataclass_to_dict(item) if has_floats else {kind: vars(item)[kind]}
+
+
 @_no_collection()
 def to_json(program: Any) -> bytes:
     """The program as models/model.json in a .pt2 file holds it."""
@@ -97,7 +118,7 @@ def to_json(program: Any) -> bytes:
         "torch_version": str(torch.__version__),
         "guards_code": list(getattr(program, "_guards_code", [])),
     }
-    return json.dumps(serialize._dataclass_to_dict(fields), cls=serialize.EnumEncoder).encode()
+    return json.dumps(fields, default=_members).encode()
 
 
 def _host_weights(program: Any) -> tuple[list[native.Weight], list[Any]]:
