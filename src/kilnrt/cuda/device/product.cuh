@@ -45,23 +45,29 @@ struct Ring {
   }
 };
 
-DEVICE void feed(const Params& p, Shared shared, int first_step, int steps) {
-  const auto load_weights = [&](int slot, Tile tile, unsigned step) {
-    barrier_expect(shared.filled(slot), STAGE_BYTES);
-    copy_box(shared.stage(slot) + A_BYTES, shared.filled(slot), p.map1, step % TAP_STEPS * TILE_K,
-             step / TAP_STEPS, tile.column);
-  };
-  // The weights do not depend on the kernel before, so they load while it finishes.
-  int early = CONSTANT_WEIGHTS ? min(steps, STAGES) : 0;
+DEVICE void load_weights(const Params& p, Shared shared, int slot, Tile tile, unsigned step) {
+  barrier_expect(shared.filled(slot), STAGE_BYTES);
+  copy_box(shared.stage(slot) + A_BYTES, shared.filled(slot), p.map1, step % TAP_STEPS * TILE_K,
+           step / TAP_STEPS, tile.column);
+}
+
+// Constant weights do not depend on the kernel before, so these stages of them load while it finishes.
+DEVICE int early_stages(int steps) { return CONSTANT_WEIGHTS ? min(steps, STAGES) : 0; }
+
+DEVICE void feed_early(const Params& p, Shared shared, int first_step, int steps) {
+  const int early = early_stages(steps);
   const Tile first = tile_at(p, blockIdx.x / SPLIT);
-  for (int i = 0; i < early; ++i) load_weights(i, first, first_step + i);
+  for (int i = 0; i < early; ++i) load_weights(p, shared, i, first, first_step + i);
   if (CONSTANT_WEIGHTS && first.row == 0) {
     for (unsigned step = first_step + early; step < first_step + min(steps, 48); ++step) {
       prefetch_box(p.map1, step % TAP_STEPS * TILE_K, step / TAP_STEPS, first.column);
     }
   }
-  wait_for_inputs();
+}
 
+DEVICE void feed(const Params& p, Shared shared, int first_step, int steps) {
+  wait_for_inputs();
+  int early = early_stages(steps);
   Ring ring;
   for (int i = blockIdx.x / SPLIT; i < tiles_down(p) * TILES_N; i += gridDim.x / SPLIT) {
     const Tile tile = tile_at(p, i);
@@ -72,7 +78,7 @@ DEVICE void feed(const Params& p, Shared shared, int first_step, int steps) {
     for (unsigned step = first_step; step < first_step + steps; ++step, --early, ring.advance()) {
       if (early <= 0) {
         barrier_wait(shared.emptied(ring.slot), ring.parity ^ 1);
-        load_weights(ring.slot, tile, step);
+        load_weights(p, shared, ring.slot, tile, step);
       }
       const int channel = step % TAP_STEPS * TILE_K;
       const unsigned tap = step / TAP_STEPS;
@@ -292,12 +298,12 @@ extern "C" __global__ void CLUSTER __launch_bounds__(BLOCK_THREADS, RESIDENTS)
   if (team == TEAMS) {
     // A whole feeding warpgroup is there only to hand its registers to the others.
     if (BLOCK_THREADS == 384) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x == 128 * TEAMS) feed(p, shared, first_step, steps);
-    if (SPLIT > 1) {
-      __syncwarp();
-      cluster_wait();
-      cluster_arrive_relaxed();
-    }
+    const bool feeds = threadIdx.x == 128 * TEAMS;
+    if (feeds) feed_early(p, shared, first_step, steps);
+    // Under racecheck no thread leaves this wait until all are in it, so it precedes any wait for the teams.
+    if (SPLIT > 1) __syncwarp(), cluster_wait();
+    if (feeds) feed(p, shared, first_step, steps);
+    if (SPLIT > 1) __syncwarp(), cluster_arrive_relaxed();
   } else {
     if (BLOCK_THREADS == 384) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
 #if SPLIT > 1
