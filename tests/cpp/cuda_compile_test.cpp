@@ -62,11 +62,20 @@ TEST(CudaCompiles, StemConvolutionInTf32) {
   expect_compiles(network, maximum(y, 0), {"loops", "split 1", "split 2"});
 }
 
+TEST(CudaCompiles, GroupedConvolution) {
+  Network network;
+  const Value x = input(network, "x", {DType::f16, {1, 96, 9, 9}});
+  const op::Window window{.size = 3};
+  const Value y =
+      convolve({{window, window}, 2}, x, weights(network, DType::f16, {64, 48, 3, 3}), {}, {7, 7});
+  expect_compiles(network, y, {"64x16", "64x32"});
+}
+
 TEST(CudaCompiles, AttentionForAmpereAndHopper) {
   for (const auto& [architecture, mask] : {std::pair(80, DType::boolean), std::pair(90, DType::f16)}) {
     Network network;
-    const Value q = input(network, "q", {DType::f16, {2, 4, 50, 40}});
-    const Value k = input(network, "k", {DType::f16, {2, 2, 77, 40}});
+    const Value q = input(network, "q", {DType::f16, {2, 4, 50, 36}});
+    const Value k = input(network, "k", {DType::f16, {2, 2, 77, 36}});
     const Value y = attention({0.5, true}, q, k, k, input(network, "mask", {mask, {50, 77}}));
     std::set<std::string> kinds = {"1x4 warps", "4x1 warps"};
     if (architecture == 90) kinds.insert("2 warpgroups");

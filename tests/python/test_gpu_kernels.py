@@ -100,6 +100,10 @@ def test_matmul(prefer, kind, rows, depth, columns, dtype):
         ("wgmma", nn.Conv2d(256, 512, 1, 2), (2, 256, 14, 14), F32),
         ("wgmma", nn.Conv1d(32, 32, 9, 3, 2), (2, 32, 100), F16),
         ("alternate", nn.Conv2d(64, 128, 3, padding=1), (16, 64, 56, 56), F16),
+        ("wgmma", nn.Conv2d(80, 80, 3, 2, 1, groups=5), (2, 80, 19, 23), F16),
+        ("wgmma", nn.Conv2d(256, 192, 1, groups=2), (3, 256, 9, 9), BF16),
+        ("wgmma", nn.Conv2d(48, 64, 3, groups=2), (1, 48, 9, 9), F32),
+        ("split 2", nn.Conv1d(96, 96, 64, padding=32, groups=2), (1, 96, 99), F16),
         ("cuDNN", nn.Conv2d(64, 64, 3, padding=1), (2, 64, 19, 23), F16),
         ("cuDNN", nn.Conv2d(32, 64, 3, groups=4), (2, 32, 9, 9), BF16),
         ("cuDNN", nn.Conv3d(8, 16, 3, padding=1), (1, 8, 5, 6, 7), F32),
@@ -113,6 +117,16 @@ def test_convolution(prefer, kind, layer, shape, dtype):
     prefer(kind)
     x = torch.randn(shape)
     check(Residual(layer, F.relu), dtype, x, torch.randn_like(layer(x)))
+
+
+@pytest.mark.gpu
+def test_an_infinity_stays_in_its_group(prefer):
+    prefer("wgmma")
+    layer = nn.Conv2d(144, 48, 3, groups=3).eval().to("cuda", F16)
+    x = torch.randn(1, 144, 8, 8, device="cuda", dtype=F16)
+    x[:, 48:96] = math.inf
+    finite = kilnrt.compile(layer, [x])(x).isfinite()
+    assert finite[:, :16].all() and finite[:, 32:].all() and not finite[:, 16:32].any()
 
 
 @pytest.mark.gpu
@@ -157,6 +171,14 @@ def test_attention(prefer, kind, mask, queries, keys, depth, dtype):
         lambda *x: F.scaled_dot_product_attention(*x, is_causal=mask == "causal", enable_gqa=True)
     )
     check(function, dtype, torch.randn(2, 6, queries, depth), *torch.randn(2, 2, 3, keys, depth), *masks)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("depth", "value_depth"), [(36, 36), (5, 16), (64, 61)])
+def test_attention_of_any_depth(prefer, depth, value_depth):
+    prefer("warps")
+    q, k = torch.randn(2, 2, 3, 50, depth)
+    check(Call(F.scaled_dot_product_attention), F16, q, k, torch.randn(2, 3, 50, value_depth))
 
 
 @pytest.mark.gpu

@@ -12,13 +12,17 @@ bool keeps_whole(const Layer& layer) {
   return is_small_depthwise(layer) || suits_cudnn(layer);
 }
 
+// A library takes up to a second to load, and can win only where arithmetic outweighs the launch.
+bool library_may_win(const kernel::Step& step, const Setting& setting) {
+  const int64_t results = setting(count_of(result_of(step)->sizes));
+  if (const auto* matmul = std::get_if<kernel::Matmul>(&step.work))
+    return results * setting(matmul->a.sizes.back()) >= 1 << 30;
+  return std::get<kernel::Convolution>(step.work).attributes.groups > 1 && results >= 1 << 20;
+}
+
 Candidates product_rivals(const kernel::Step& step, const Setting& setting) {
   Candidates candidates = product_candidates(step, setting);
-  // A library takes up to a second to load, and can win only where arithmetic outweighs the launch.
-  const auto* matmul = std::get_if<kernel::Matmul>(&step.work);
-  const bool is_large = matmul && setting(count_of(matmul->out.sizes) * matmul->a.sizes.back()) >= int64_t{1}
-                                                                                                       << 30;
-  if (candidates.empty() || is_large || setting.breadth(0, 1) > 0) {
+  if (candidates.empty() || library_may_win(step, setting) || setting.breadth(0, 1) > 0) {
     const bool alone = candidates.empty();
     for (Candidate& candidate : library_candidates(step, setting)) {
       if (alone || !candidate.is_last_resort) candidates.push_back(std::move(candidate));

@@ -75,6 +75,12 @@ Value pad_axis_to(Value x, int axis, int64_t multiple, Scalar fill) {
   return pad(x, Shape(x.rank(), 0), after, fill);
 }
 
+// Heads of an awkward depth, lengthened with zeros, which add nothing to a score.
+Value deepen_heads(const op::Attention& a, const Values& inputs) {
+  const auto deeper = [&](int i) { return pad_axis_to(inputs[i], 3, 8, 0); };
+  return attention(a, deeper(0), deeper(1), deeper(2), optional_input(inputs, 3));
+}
+
 // Pads x for the windows on `axis`, so that they need no padding of their own.
 Value pad_for(const op::Window& w, Value x, int axis, const Expr& count) {
   Shape before(x.rank(), 0);
@@ -159,8 +165,10 @@ std::unique_ptr<Network> expand(const Network& network, const Target& target) {
   // Attention goes first, because it leaves products for the second pass to judge.
   const auto first = rewrite(network, [&](Network& /*into*/, const Layer& layer, const Values& inputs) {
     const Value old(&layer);
-    if (const auto* a = old.as<op::Attention>(); a && !stays_whole(layer, target))
-      return expand_attention(*a, inputs);
+    if (const auto* a = old.as<op::Attention>(); a && !stays_whole(layer, target)) {
+      const Value deeper = deepen_heads(*a, inputs);
+      return stays_whole(*deeper, target) ? slice(deeper, 3, 0, old.size(3)) : expand_attention(*a, inputs);
+    }
     if (const auto* a = old.as<op::Convolution>(); a && !a->transposed && !target.keeps_whole(layer)) {
       const Value padded = pad_beforehand(*a, inputs, old.shape());
       if (stays_whole(*padded, target)) return padded;

@@ -11,13 +11,15 @@ namespace {
 
 using kernel::View;
 
-// Rows of `channels` from a, against [columns, taps, channels] from b.
+// Rows of `channels` from a, against [columns, taps, channels] from b. With groups, each share of the
+// columns has its own `channels` of a row.
 struct Product {
   View a, b;
   std::optional<View> bias;
   Expr rows, columns, channels, a_pitch, b_pitch;
   Planar geometry = {{}, {}, 1, 1, 1, 1, 1};
   bool has_windows = false;
+  int64_t groups = 1;
 };
 
 std::optional<Product> describe(const kernel::Matmul& m, const Setting& setting) {
@@ -40,8 +42,7 @@ int64_t upper_corner(const op::Window& w, const Expr& in, const Expr& out, const
 }
 
 std::optional<Product> describe(const kernel::Convolution& c, const Setting& setting) {
-  if (c.attributes.transposed || c.attributes.groups != 1 || c.attributes.windows.size() > 2)
-    return std::nullopt;
+  if (c.attributes.transposed || c.attributes.windows.size() > 2) return std::nullopt;
   if (c.x.dtype == DType::f32 && !setting.options.tf32_convolution) return std::nullopt;
   const Planar g = planar(c);
   const auto copy_engine_can = [&](const op::Window& w, const Expr& in, const Expr& out) {
@@ -49,7 +50,7 @@ std::optional<Product> describe(const kernel::Convolution& c, const Setting& set
            ((w.size - 1) * w.dilation).value() < 128 && std::abs(upper_corner(w, in, out, setting)) < 128;
   };
   if (!copy_engine_can(g.y, g.in_y, g.out_y) || !copy_engine_can(g.x, g.in_x, g.out_x)) return std::nullopt;
-  const Expr& channels = c.x.sizes[1];
+  const Expr& channels = c.weight.sizes[1];
   const bool is_plain = g.y == op::Window{} && g.x == op::Window{} && g.in_y == g.out_y && g.in_x == g.out_x;
   return Product{c.x,
                  c.weight,
@@ -57,24 +58,23 @@ std::optional<Product> describe(const kernel::Convolution& c, const Setting& set
                  g.images * g.out_y * g.out_x,
                  c.out.sizes[1],
                  channels,
-                 channels,
+                 c.x.sizes[1],
                  channels * g.y.size * g.x.size,
                  g,
-                 !is_plain};
+                 !is_plain,
+                 c.attributes.groups};
 }
 
 std::vector<TensorMap> tensor_maps(const Product& p, const ProductTiling& t, const Setting& setting) {
   const Planar& g = p.geometry;
   const int64_t channels = p.channels.value();
-  TensorMap a{p.a.buffer,
-              p.a.dtype,
-              setting(p.a.offset),
-              {channels, setting(p.rows)},
-              {1, setting(p.a_pitch)},
-              {t.tile_k, t.tile_m}};
+  const int64_t pixel = channels * p.groups;
+  TensorMap a{
+      p.a.buffer,          p.a.dtype, setting(p.a.offset), {pixel, setting(p.rows)}, {1, setting(p.a_pitch)},
+      {t.tile_k, t.tile_m}};
   if (p.has_windows) {
-    a.sizes = evaluate({channels, g.in_x, g.in_y, g.images}, setting.sizes);
-    a.strides = {1, channels, channels * a.sizes[1], channels * a.sizes[1] * a.sizes[2]};
+    a.sizes = evaluate({pixel, g.in_x, g.in_y, g.images}, setting.sizes);
+    a.strides = {1, pixel, pixel * a.sizes[1], pixel * a.sizes[1] * a.sizes[2]};
     const auto pair = [](int64_t x, int64_t y) {
       return std::vector{static_cast<int>(x), static_cast<int>(y)};
     };
@@ -113,6 +113,7 @@ Launch write(const kernel::Step& step, const Product& p, const ProductTiling& t,
   const std::pair<const char*, Expr> values[] = {{"ROWS", p.rows},
                                                  {"COLUMNS", p.columns},
                                                  {"CHANNELS", p.channels},
+                                                 {"GROUPS", p.groups},
                                                  {"WINDOWS", p.has_windows},
                                                  {"TILE_M", t.tile_m},
                                                  {"TILE_N", t.tile_n},
@@ -165,13 +166,10 @@ Candidates product_candidates(const kernel::Step& step, const Setting& setting) 
   if (!std::ranges::all_of(Shape{p->channels, p->a.offset, p->a_pitch, p->b.offset, p->b_pitch}, is_aligned))
     return {};
 
-  const ProductSize size{setting(p->rows),
-                         p->columns.value(),
-                         p->channels.value(),
-                         setting(p->geometry.y.size * p->geometry.x.size),
-                         bytes,
-                         epilogue_cost(step),
-                         !p->rows.is_constant()};
+  const ProductSize size{setting(p->rows),    p->columns.value(),
+                         p->channels.value(), setting(p->geometry.y.size * p->geometry.x.size),
+                         p->groups,           bytes,
+                         epilogue_cost(step), !p->rows.is_constant()};
   Candidates candidates;
   // Each candidate costs a compilation, and only in a large product do they differ by much.
   const bool is_large = size.rows * size.columns * (size.channels * size.taps + 256) >= int64_t{1} << 30;

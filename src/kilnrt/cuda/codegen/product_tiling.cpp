@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "kilnrt/base/error.h"
 
@@ -13,7 +14,12 @@ int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 // Fills in what follows from the tile, the teams, the split and the residents. False if it cannot run.
 bool complete(ProductTiling& t, const ProductSize& size, const Gpu& gpu) {
   const int64_t channel_bytes = size.channels * size.element_bytes;
-  const int row_bytes = channel_bytes <= 32 ? 32 : channel_bytes <= 64 ? 64 : 128;
+  int row_bytes = channel_bytes <= 32 ? 32 : channel_bytes <= 64 ? 64 : 128;
+  if (size.groups > 1) {
+    // A tile may not reach into the next group: an infinity there times a zero weight would be NaN.
+    row_bytes = static_cast<int>(std::gcd(channel_bytes, 128));
+    if (row_bytes < 32 || size.columns / size.groups % t.tile_n != 0) return false;
+  }
   t.tile_k = row_bytes / size.element_bytes;
   const int64_t steps = size.taps * divide_up(size.channels, t.tile_k);
   const int64_t tiles = divide_up(size.rows, t.tile_m) * divide_up(size.columns, t.tile_n);

@@ -7,7 +7,7 @@ namespace kilnrt::cuda {
 
 // A matmul is a convolution with one tap.
 struct ProductSize {
-  int64_t rows, columns, channels, taps;
+  int64_t rows, columns, channels, taps, groups;  // `channels` are those of one group
   int element_bytes;
   int epilogue_cost;  // instructions a result, roughly
   bool rows_vary;     // from call to call, with the same code

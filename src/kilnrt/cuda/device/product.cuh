@@ -75,12 +75,13 @@ DEVICE void feed(const Params& p, Shared shared, int first_step, int steps) {
     const int x = (tile.row - line * OUT_X) * STRIDE_X - BEFORE_X;
     const int y = line % (unsigned)OUT_Y * STRIDE_Y - BEFORE_Y;
     const int image = line / (unsigned)OUT_Y;
+    const int first_channel = GROUPS > 1 ? (unsigned)tile.column / (COLUMNS / GROUPS) * CHANNELS : 0;
     for (unsigned step = first_step; step < first_step + steps; ++step, --early, ring.advance()) {
       if (early <= 0) {
         barrier_wait(shared.emptied(ring.slot), ring.parity ^ 1);
         load_weights(p, shared, ring.slot, tile, step);
       }
-      const int channel = step % TAP_STEPS * TILE_K;
+      const int channel = first_channel + step % TAP_STEPS * TILE_K;
       const unsigned tap = step / TAP_STEPS;
       if (WINDOWS) {
         copy_windows(shared.stage(ring.slot), shared.filled(ring.slot), p.map0, channel, x, y, image,
