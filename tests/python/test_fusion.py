@@ -106,11 +106,12 @@ def spelled_out(change, dtype, give_weights=False):
     return attend, [q.to(dtype), k.to(dtype), v.to(dtype), HIDDEN, bias.to(dtype)]
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("change", SCORES)
 def test_attention_is_recognized_when_spelled_out(change, device):
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    steps = kinds_of_steps(*spelled_out(SCORES[change], dtype), device)
-    assert "attention" in steps and "matmul" not in steps
+    for dtype in [torch.float32, torch.bfloat16] if device == "cuda" else [torch.float32]:
+        steps = kinds_of_steps(*spelled_out(SCORES[change], dtype), device)
+        assert "attention" in steps and "matmul" not in steps
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import kilnrt
-from harness import Call, Case, cases
+from harness import Call, Case, assert_matches_eager, cases
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 # Relative L2 distances from float64: a few roundings to the type, and TF32 has float16's digits.
@@ -30,7 +30,9 @@ def prefer(monkeypatch, capfd):
     assert "| preferred" in capfd.readouterr().err
 
 
-def check(module, dtype, *example, dynamic=None, more=()):
+def check(module, dtype, *example, dynamic=None, more=(), bound=None):
+    bound = bound or BOUND[dtype]
+
     def place(arguments, to):
         return tuple(a.to("cuda", dtype).to(to) if a.is_floating_point() else a.cuda() for a in arguments)
 
@@ -41,8 +43,8 @@ def check(module, dtype, *example, dynamic=None, more=()):
     for arguments in (example, *more):
         got, want = fast(*place(arguments, dtype)), module(*place(arguments, torch.float64))
         assert got.shape == want.shape
-        assert (got - want).norm() <= BOUND[dtype] * want.norm()
-        assert (got - want).abs().max() <= 4 * BOUND[dtype] * want.abs().max()
+        assert (got - want).norm() <= bound * want.norm()
+        assert (got - want).abs().max() <= 4 * bound * want.abs().max()
 
 
 class Residual(nn.Module):
@@ -139,6 +141,18 @@ def test_one_engine_serves_every_image_size(prefer):
     check(layers, F16, torch.randn(2, 3, 20, 24), dynamic=dynamic, more=[(torch.randn(5, 3, 61, 33),)])
 
 
+def attention_with(mask, queries, keys, depth):
+    masks = {"bool": [torch.rand(2, 1, queries, keys) < 0.7], "added": [torch.randn(6, 1, keys)]}
+    function = Call(
+        lambda *x: F.scaled_dot_product_attention(*x, is_causal=mask == "causal", enable_gqa=True)
+    )
+    q, (k, v) = torch.randn(2, 6, queries, depth), torch.randn(2, 2, 3, keys, depth)
+    return function, [q, k, v, *masks.get(mask, [])]
+
+
+FLOAT_ATTENTION = [("none", 70, 97, 64), ("causal", 75, 75, 40), ("bool", 33, 66, 128), ("added", 1, 131, 16)]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "kind",
@@ -164,13 +178,25 @@ def test_one_engine_serves_every_image_size(prefer):
 )
 def test_attention(prefer, kind, mask, queries, keys, depth, dtype):
     prefer(kind)
-    masks = {"bool": [torch.rand(2, 1, queries, keys) < 0.7], "added": [torch.randn(6, 1, keys)]}.get(
-        mask, []
-    )
-    function = Call(
-        lambda *x: F.scaled_dot_product_attention(*x, is_causal=mask == "causal", enable_gqa=True)
-    )
-    check(function, dtype, torch.randn(2, 6, queries, depth), *torch.randn(2, 2, 3, keys, depth), *masks)
+    function, operands = attention_with(mask, queries, keys, depth)
+    check(function, dtype, *operands)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["64x64", "64x32", "32x64", "32x32", "16x64", "16x32", "8x64"])
+@pytest.mark.parametrize("problem", FLOAT_ATTENTION, ids=str)
+def test_float_attention(prefer, kind, problem):
+    prefer(f"float attention {kind}")
+    function, operands = attention_with(*problem)
+    check(function, F32, *operands, bound=1e-6)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("problem", [*FLOAT_ATTENTION, ("none", 9, 70, 256), ("causal", 5, 9, 5)], ids=str)
+def test_float_attention_is_one_step(problem, device):
+    function, operands = attention_with(*problem)
+    steps = assert_matches_eager(function, *operands, device=device).steps
+    assert [step[0] for step in steps if step[0] != "kernel"] == ["attention"]
 
 
 @pytest.mark.gpu
@@ -205,6 +231,7 @@ def test_a_fused_relu_keeps_nan(layer, dtype):
     Case("rows_too_long_to_keep", lambda x: x.log_softmax(-1), torch.randn(1, 9001)),
     Case("columns", lambda x: (x - x.mean(0), x.amax(0)), torch.randn(70, 24)),
     Case("two_rounds", lambda x: x.sum(), torch.rand(70001)),
+    Case("norm_in_pieces", lambda x: F.group_norm(x, 2), torch.randn(1, 6, 120, 121) + 9),
     Case("long_scan", lambda x: x.cumsum(1), torch.randint(9, (2, 1500))),
     Case(
         "sort_across_blocks",

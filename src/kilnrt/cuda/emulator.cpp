@@ -154,7 +154,10 @@ class EmulatedBackend final : public Backend {
   // Products that need tensor cores or libraries are spelled out as loops.
   kernel::Target target() const override {
     kernel::Target target = gpu_target();
-    target.keeps_whole = is_small_depthwise;
+    target.keeps_whole = [](const Layer& layer) {
+      if (!Value(&layer).as<op::Attention>()) return is_small_depthwise(layer);
+      return layer.type.dtype == DType::f32 && suits_attention_kernel(layer);
+    };
     return target;
   }
 

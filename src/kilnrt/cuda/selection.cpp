@@ -32,6 +32,7 @@ Candidates product_rivals(const kernel::Step& step, const Setting& setting) {
 }
 
 Candidates attention_rivals(const kernel::Attention& attention, const Setting& setting) {
+  if (attention.q.dtype == DType::f32) return float_attention_candidates(attention, setting);
   Candidates candidates = attention_candidates(attention, setting);
   // cuDNN compiles for each shape, which takes a second.
   const int64_t length = std::min(setting(attention.q.sizes[2]), setting(attention.k.sizes[2]));

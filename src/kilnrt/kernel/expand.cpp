@@ -24,9 +24,34 @@ Value expand_softmax(const op::Softmax& a, Value x) {
   return cast(a.log ? shifted - map(Fn::log, total) : weights * (1 / total), x.dtype());
 }
 
-Value expand_normalization(const op::Normalization& a, Value x) {
-  const Value centered = a.centered ? widen(x) - mean(widen(x), a.axes) : widen(x);
-  return cast(centered * map(Fn::rsqrt, mean(centered * centered, a.axes) + a.epsilon), x.dtype());
+struct Cut {
+  int axis;
+  int64_t pieces;
+};
+
+// How to cut a reduction's longest axis, if whole rows would leave most of the device idle.
+std::optional<Cut> cut_for(Value x, const Axes& axes, int64_t least_rows) {
+  constexpr int64_t least_piece = 8192;
+  if (!is_static(x.shape()) || count_of(x.shape()) == 0 || axes.empty()) return {};
+  int64_t length = 1;
+  for (const int i : axes) length *= x.size(i).value();
+  const int64_t rows = count_of(x.shape()).value() / length;
+  const int axis = *std::ranges::max_element(axes, {}, [&](int i) { return x.size(i).value(); });
+  const int64_t most = std::min({4 * least_rows / rows, length / least_piece, x.size(axis).value()});
+  if (rows >= least_rows || most < 4) return {};
+  // Pieces that come out even need no mask.
+  for (int64_t pieces = most; pieces >= std::max<int64_t>(4, most / 2); --pieces) {
+    if (x.size(axis).value() % pieces == 0) return Cut{axis, pieces};
+  }
+  return Cut{axis, most};
+}
+
+Value expand_normalization(const op::Normalization& a, Value x, int64_t least_rows) {
+  const Value center = a.centered ? mean(widen(x), a.axes) : Value();
+  const Value centered = center ? widen(x) - center : widen(x);
+  // A cut norm is several kernels. With a difference of its own in each, none is stored between them.
+  const Value spread = center && cut_for(x, a.axes, least_rows) ? center - widen(x) : centered;
+  return cast(centered * map(Fn::rsqrt, mean(spread * spread, a.axes) + a.epsilon), x.dtype());
 }
 
 Value expand_attention(const op::Attention& a, const Values& inputs) {
@@ -133,15 +158,11 @@ Value widen_pixels(op::Convolution a, const Values& inputs, const Shape& result,
                        result);
 }
 
-// Reduces pieces of the longest axis first, if whole rows would leave most of the device idle.
+// Reduces each piece, and then their results.
 Value split_reduction(const op::Reduce& a, Value x, const Shape& result, int64_t least_rows) {
-  constexpr int64_t least_piece = 8192;
-  if (!is_static(x.shape()) || count_of(result) == 0) return {};
-  const int64_t rows = count_of(result).value();
-  const int axis = *std::ranges::max_element(a.axes, {}, [&](int i) { return x.size(i).value(); });
-  const int64_t pieces = std::min(
-      {4 * least_rows / rows, count_of(x.shape()).value() / rows / least_piece, x.size(axis).value()});
-  if (rows >= least_rows || pieces < 4) return {};
+  const auto cut = cut_for(x, a.axes, least_rows);
+  if (!cut) return {};
+  const auto [axis, pieces] = *cut;
   const Value padded =
       pad_axis_to(arithmetic(x), axis, pieces, identity_of(a.fn, arithmetic_type(x.dtype())));
   Shape shape = padded.shape();
@@ -174,7 +195,8 @@ std::unique_ptr<Network> expand(const Network& network, const Target& target) {
       if (stays_whole(*padded, target)) return padded;
     }
     if (const auto* a = old.as<op::Softmax>()) return expand_softmax(*a, inputs[0]);
-    if (const auto* a = old.as<op::Normalization>()) return expand_normalization(*a, inputs[0]);
+    if (const auto* a = old.as<op::Normalization>())
+      return expand_normalization(*a, inputs[0], target.least_parallel_rows);
     return Value();
   });
   return rewrite(*first, [&](Network& /*into*/, const Layer& layer, const Values& inputs) {

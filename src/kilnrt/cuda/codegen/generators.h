@@ -21,6 +21,9 @@ Candidates depthwise_candidates(const kernel::Step& step, const Setting& setting
 Candidates product_candidates(const kernel::Step& step, const Setting& setting);
 
 bool suits_attention_kernel(const Layer& layer);
+// For half types, on tensor cores.
 Candidates attention_candidates(const kernel::Attention& attention, const Setting& setting);
+// Portable.
+Candidates float_attention_candidates(const kernel::Attention& attention, const Setting& setting);
 
 }  // namespace kilnrt::cuda

@@ -4,12 +4,9 @@
 // warps with the same queries pool their results at the end, which keeps small problems short.
 // The generator defines the constants, and the addresses of the rows of each operand.
 
-constexpr int THREADS = 32 * QUERY_WARPS * KEY_WARPS;
-constexpr int BLOCK_QUERIES = 16 * QUERY_WARPS;
 constexpr int STAGE_KEYS = WARP_KEYS * KEY_WARPS;
 constexpr int DEPTH_16 = (DEPTH + 15) / 16;
 constexpr int VALUE_16 = PADDED_VALUE_DEPTH / 16;
-// Eight more elements a row keep the rows of a fragment in different banks.
 constexpr int KEY_PITCH = 16 * DEPTH_16 + 8;
 constexpr int VALUE_PITCH = 16 * VALUE_16 + 8;
 constexpr int STAGE_ELEMENTS = STAGE_KEYS * (KEY_PITCH + VALUE_PITCH);
@@ -33,28 +30,6 @@ DEVICE void load_transposed(unsigned (&r)[4], const Element* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                : "r"(shared_address(row)));
-}
-
-// Starts to copy COUNT rows from row `first` on, with zeros beyond `limit` rows and LENGTH columns.
-template <int COUNT, int LENGTH, int PITCH, typename RowAt>
-DEVICE void copy_rows(Element* to, int first, int limit, RowAt row_at) {
-  constexpr int RUNS = (PITCH - 8) / 8;
-#pragma unroll
-  for (int start = 0; start < COUNT * RUNS; start += THREADS) {
-    const unsigned i = start + threadIdx.x;
-    if (COUNT * RUNS % THREADS != 0 && i >= COUNT * RUNS) break;
-    const int row = i / RUNS;
-    const int column = i % RUNS * 8;
-    const bool exists = first + row < limit && column < LENGTH;
-    const Element* from = row_at(exists ? first + row : 0) + (exists ? column : 0);
-    if (ALIGNED) {
-      asm volatile(
-          "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to + row * PITCH + column)),
-          "l"(from), "r"(exists ? 16 : 0));
-    } else {
-      for (int j = 0; j < 8; ++j) to[row * PITCH + column + j] = exists ? from[j] : Element{};
-    }
-  }
 }
 
 DEVICE void attend(const Params& p, Running& state, const unsigned (&queries)[DEPTH_16][4],
@@ -119,7 +94,7 @@ DEVICE void pool_key_warps(Running& state, float* exchange, int key_warp) {
 }
 
 KERNEL(kilnrt_attention, THREADS) {
-  extern __shared__ __align__(16) Element memory[];
+  SIZED_AT_LAUNCH(Element, memory);
   Element* const stages = memory + BLOCK_QUERIES * KEY_PITCH;
   const int lane = threadIdx.x % 32;
   const int query_warp = threadIdx.x / 32 % QUERY_WARPS;
@@ -169,7 +144,7 @@ KERNEL(kilnrt_attention, THREADS) {
     attend(p, state, queries, stage + key_warp * WARP_KEYS * KEY_PITCH,
            stage + STAGE_KEYS * KEY_PITCH + key_warp * WARP_KEYS * VALUE_PITCH, masks, query, key);
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_copies();
   if (KEY_WARPS > 1) pool_key_warps(state, (float*)memory, key_warp);
   if (key_warp == 0) store_results(p, state, batch, head, query);
 }

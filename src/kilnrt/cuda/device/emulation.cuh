@@ -7,6 +7,7 @@
 
 #define DEVICE static inline
 #define SHARED static
+#define SIZED_AT_LAUNCH(T, name) alignas(16) static T name[(1 << 18) / sizeof(T)]
 #define KERNEL(name, ...) void kernel(const Params& p)
 
 struct Position {
@@ -58,6 +59,10 @@ DEVICE float exp2_of(float x) { return exp2f(x); }
 DEVICE float rsqrtf(float x) { return 1 / sqrtf(x); }
 DEVICE double rsqrt(double x) { return 1 / sqrt(x); }
 DEVICE void keep_together(unsigned (&)[4]) {}
+DEVICE void start_copy(void* to, const void* from, bool exists) {
+  exists ? memcpy(to, from, 16) : memset(to, 0, 16);
+}
+DEVICE void wait_for_copies() {}
 DEVICE void wait_for_inputs() {}
 DEVICE void let_next_kernel_start() {}
 

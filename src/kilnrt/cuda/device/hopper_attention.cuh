@@ -4,7 +4,6 @@
 // beyond their ends. Several blocks share a processor, so one's softmax hides behind another's products.
 // The generator defines the constants, `score`, `mix` and where each head lies.
 
-constexpr int THREADS = 32 * QUERY_WARPS;
 constexpr int KEY_BOXES = (DEPTH + 63) / 64;
 constexpr int VALUE_BOXES = PADDED_VALUE_DEPTH / 64;
 constexpr int QUERY_BOX_BYTES = 16 * QUERY_WARPS * 128;

@@ -3,6 +3,7 @@
 
 #define DEVICE __device__ __forceinline__
 #define SHARED __shared__
+#define SIZED_AT_LAUNCH(T, name) extern __shared__ __align__(16) T name[]
 #define KERNEL(name, ...) \
   extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ Params p)
 
@@ -49,6 +50,14 @@ template <typename T>
 DEVICE T from_lane_xor(T value, int mask) {
   return (T)__shfl_xor_sync(0xffffffff, +value, mask);
 }
+
+// Copies 16 bytes into shared memory, or else zeros, without waiting for them.
+DEVICE void start_copy(void* to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"((unsigned)__cvta_generic_to_shared(to)),
+               "l"(from), "r"(exists ? 16 : 0));
+}
+
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Programmatic dependent launch: a kernel may start while the one before it still runs, and must
 // touch nothing but constants until it has waited.

@@ -1,8 +1,6 @@
-// The running softmax that both attention kernels use. A warp has 16 queries and WARP_KEYS keys at a
+// The running softmax of both tensor-core attention kernels. A warp has 16 queries and WARP_KEYS keys at a
 // time, dealt out to its threads as the tensor cores leave a product.
 // The generator defines the constants, the mask, and the address of each row of the result.
-
-#define MINUS_INFINITY __int_as_float(0xff800000)
 
 using Scores = float[WARP_KEYS / 8][4];
 using Masks = MaskPair[WARP_KEYS / 8][2];
@@ -49,7 +47,7 @@ DEVICE void weigh(const Params& p, Running& state, Scores& scores, const Masks& 
   const bool at_edge = key + WARP_KEYS > KEYS || (CAUSAL && key + WARP_KEYS - 1 > query);
 #pragma unroll
   for (int i = 0; i < WARP_KEYS / 2; ++i)
-    scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], masks[i / 4][i % 4 / 2], i % 2);
+    scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], masks[i / 4][i % 4 / 2][i % 2]);
   if (at_edge) {
 #pragma unroll
     for (int i = 0; i < WARP_KEYS / 2; ++i) {
@@ -98,16 +96,3 @@ DEVICE void store_results(const Params& p, const Running& state, int batch, int 
     }
   }
 }
-
-// A block's share of the work. The last queries go first, because causal attention takes longest for them.
-struct Place {
-  int batch, head, first_query, seen_keys;
-
-  DEVICE Place(const Params& p) {
-    const unsigned query_blocks = (QUERIES + 16 * QUERY_WARPS - 1) / (16 * QUERY_WARPS);
-    batch = BLOCK / query_blocks / (unsigned)HEADS;
-    head = BLOCK / query_blocks % (unsigned)HEADS;
-    first_query = (query_blocks - 1 - blockIdx.x % query_blocks) * 16 * QUERY_WARPS;
-    seen_keys = CAUSAL ? min((int)KEYS, first_query + 16 * QUERY_WARPS) : (int)KEYS;
-  }
-};

@@ -1,0 +1,38 @@
+// What every attention kernel does with its block: find its queries, and bring rows into shared memory.
+
+#define MINUS_INFINITY bit_cast<float>(0xff800000)
+
+// The last queries go first, because causal attention takes longest for them.
+struct Place {
+  int batch, head, first_query, seen_keys;
+
+  DEVICE Place(const Params& p) {
+    const unsigned query_blocks = (QUERIES + BLOCK_QUERIES - 1) / BLOCK_QUERIES;
+    batch = BLOCK / query_blocks / (unsigned)HEADS;
+    head = BLOCK / query_blocks % (unsigned)HEADS;
+    first_query = (query_blocks - 1 - blockIdx.x % query_blocks) * BLOCK_QUERIES;
+    seen_keys = CAUSAL ? fn_min<int>(KEYS, first_query + BLOCK_QUERIES) : (int)KEYS;
+  }
+};
+
+// Starts to copy COUNT rows from row `first` on, with zeros beyond `limit` rows and LENGTH columns.
+// The last 16 bytes of a PITCH are spare: they keep neighbouring rows in different banks.
+template <int COUNT, int LENGTH, int PITCH, typename RowAt>
+DEVICE void copy_rows(Element* to, int first, int limit, RowAt row_at) {
+  constexpr int RUN = 16 / sizeof(Element);
+  constexpr int RUNS = PITCH / RUN - 1;
+#pragma unroll
+  for (int start = 0; start < COUNT * RUNS; start += THREADS) {
+    const unsigned i = start + threadIdx.x;
+    if (COUNT * RUNS % THREADS != 0 && i >= COUNT * RUNS) break;
+    const int row = i / RUNS;
+    const int column = i % RUNS * RUN;
+    const bool exists = first + row < limit && column < LENGTH;
+    const Element* from = row_at(exists ? first + row : 0) + (exists ? column : 0);
+    if (ALIGNED) {
+      start_copy(to + row * PITCH + column, from, exists);
+    } else {
+      for (int j = 0; j < RUN; ++j) to[row * PITCH + column + j] = exists ? from[j] : Element{};
+    }
+  }
+}
