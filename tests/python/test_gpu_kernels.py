@@ -1,6 +1,7 @@
 """Each kind of GPU kernel and library call, chosen by name so that timing cannot hide one."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -119,6 +120,19 @@ def test_convolution(prefer, kind, layer, shape, dtype):
     prefer(kind)
     x = torch.randn(shape)
     check(Residual(layer, F.relu), dtype, x, torch.randn_like(layer(x)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(8))
+def test_random_grouped_convolution(prefer, seed):
+    prefer("wgmma")
+    draw = random.Random(seed).randint
+    groups, window = draw(2, 6), (draw(1, 4), draw(1, 4))
+    channels = 16 * groups * draw(1, 9), 16 * groups * draw(1, 9)
+    layer = nn.Conv2d(*channels, window, draw(1, 2), draw(0, 2), draw(1, 2), groups)
+    x, other = (torch.randn(draw(2, 4), channels[0], draw(10, 30), draw(10, 30)) for _ in range(2))
+    dynamic = ({0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC},)
+    check(nn.Sequential(layer, nn.SiLU()), [F16, BF16, F32][seed % 3], x, dynamic=dynamic, more=[(other,)])
 
 
 @pytest.mark.gpu
