@@ -83,5 +83,12 @@ TEST(CudaCompiles, AttentionForAmpereAndHopper) {
   }
 }
 
+TEST(CudaCompiles, DeepFloatAttentionForTheSmallestAmpere) {
+  Network network;
+  const Value q = input(network, "q", {DType::f32, {2, 4, 50, 256}});
+  expect_compiles(network, attention({0.5, true}, q, q, q), {"float attention"}, {},
+                  {.architecture = 86, .shared_bytes = 99 * 1024});
+}
+
 }  // namespace
 }  // namespace kilnrt::cuda
