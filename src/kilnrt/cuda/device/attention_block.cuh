@@ -1,4 +1,5 @@
-// What every attention kernel does with its block: find its queries, and bring rows into shared memory.
+// What every attention kernel does with its block: find its queries, bring rows into shared memory, and
+// total a row of weights.
 
 #define MINUS_INFINITY bit_cast<float>(0xff800000)
 
@@ -35,4 +36,18 @@ DEVICE void copy_rows(Element* to, int first, int limit, RowAt row_at) {
       for (int j = 0; j < RUN; ++j) to[row * PITCH + column + j] = exists ? from[j] : Element{};
     }
   }
+}
+
+// The sum or the maximum over WIDTH neighbouring threads.
+template <int WIDTH>
+DEVICE float across_lanes(float x, bool sum) {
+#pragma unroll
+  for (int mask = 1; mask < WIDTH; mask *= 2)
+    x = sum ? x + from_lane_xor(x, mask) : fmaxf(x, from_lane_xor(x, mask));
+  return x;
+}
+
+// A query that sees no key gives zeros, unless the model spelled out a softmax that gives NaN.
+DEVICE float share_of(const Params& p, float total) {
+  return total == 0 && !(BLIND_IS_NAN && KEYS > 0) ? 0 : 1 / total;
 }

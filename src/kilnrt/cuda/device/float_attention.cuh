@@ -23,13 +23,6 @@ DEVICE int own_query(int i) { return i * TEAMS + threadIdx.x / LANES; }
 DEVICE int own_key(int j) { return j * LANES + threadIdx.x % LANES; }
 DEVICE int own_column(int run) { return own_key(run) * RUN_COLUMNS; }
 
-DEVICE float across_team(float x, bool sum) {
-#pragma unroll
-  for (int mask = 1; mask < LANES; mask *= 2)
-    x = sum ? x + from_lane_xor(x, mask) : fmaxf(x, from_lane_xor(x, mask));
-  return x;
-}
-
 DEVICE void score(Scores& scores, const float* queries, const float* keys) {
 #pragma unroll 2
   for (int d = 0; d < DEPTH; d += 4) {
@@ -63,7 +56,7 @@ DEVICE void weigh(Running& state, const float (&scores)[OWN_KEYS], float* weight
   float peak = state.top;
 #pragma unroll
   for (int j = 0; j < OWN_KEYS; ++j) peak = fmaxf(peak, scores[j]);
-  peak = across_team(peak, false);
+  peak = across_lanes<LANES>(peak, false);
   const float base = peak == MINUS_INFINITY ? 0 : peak;
   const float shrink = exp2_of((state.top - base) * UNIT);
   state.top = peak;
@@ -94,8 +87,7 @@ DEVICE void mix(Running (&states)[OWN_QUERIES], const float* weights, const floa
 }
 
 DEVICE void store_result(const Params& p, Running& state, const Place& place, int query) {
-  const float total = across_team(state.total, true);
-  const float share = total == 0 && !(BLIND_IS_NAN && KEYS > 0) ? 0 : 1 / total;
+  const float share = share_of(p, across_lanes<LANES>(state.total, true));
 #pragma unroll
   for (int run = 0; run < OWN_RUNS; ++run) {
     if (query >= QUERIES || own_column(run) >= VALUE_DEPTH) continue;

@@ -6,13 +6,6 @@ using Scores = float[WARP_KEYS / 8][4];
 using Masks = MaskPair[WARP_KEYS / 8][2];
 using Weights = unsigned[WARP_KEYS / 16][4];
 
-DEVICE float across_quad(float x, bool sum) {
-#pragma unroll
-  for (int mask = 1; mask < 4; mask *= 2)
-    x = sum ? x + from_lane_xor(x, mask) : fmaxf(x, from_lane_xor(x, mask));
-  return x;
-}
-
 // What a thread knows of its two query rows, eight apart.
 struct Running {
   float top[2], total[2];
@@ -61,7 +54,7 @@ DEVICE void weigh(const Params& p, Running& state, Scores& scores, const Masks& 
     float peak = MINUS_INFINITY;
 #pragma unroll
     for (int j = 0; j < WARP_KEYS / 4; ++j) peak = fmaxf(peak, scores[j / 2][2 * r + j % 2]);
-    const float base = state.raise(r, across_quad(peak, false));
+    const float base = state.raise(r, across_lanes<4>(peak, false));
 #pragma unroll
     for (int j = 0; j < WARP_KEYS / 4; ++j) {
       float& score = scores[j / 2][2 * r + j % 2];
@@ -80,8 +73,7 @@ DEVICE void store_results(const Params& p, const Running& state, int batch, int 
   const bool is_odd = lane % 2 == 1;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const float total = across_quad(state.total[r], true);
-    const float share = total == 0 && !(BLIND_IS_NAN && KEYS > 0) ? 0 : 1 / total;
+    const float share = share_of(p, across_lanes<4>(state.total[r], true));
     const int row = query + lane / 4 + 8 * r;
 #pragma unroll
     for (int j = 0; j < VALUE_DEPTH / 8; j += 2) {
