@@ -46,14 +46,6 @@ std::optional<Cut> cut_for(Value x, const Axes& axes, int64_t least_rows) {
   return Cut{axis, most};
 }
 
-Value expand_normalization(const op::Normalization& a, Value x, int64_t least_rows) {
-  const Value center = a.centered ? mean(widen(x), a.axes) : Value();
-  const Value centered = center ? widen(x) - center : widen(x);
-  // A cut norm is several kernels. With a difference of its own in each, none is stored between them.
-  const Value spread = center && cut_for(x, a.axes, least_rows) ? center - widen(x) : centered;
-  return cast(centered * map(Fn::rsqrt, mean(spread * spread, a.axes) + a.epsilon), x.dtype());
-}
-
 Value expand_attention(const op::Attention& a, const Values& inputs) {
   const Value q = widen(inputs[0]);
   const Value k = widen(inputs[1]);
@@ -174,6 +166,14 @@ Value split_reduction(const op::Reduce& a, Value x, const Shape& result, int64_t
 }
 
 }  // namespace
+
+Value expand_normalization(const op::Normalization& a, Value x, int64_t least_rows) {
+  const Value center = a.centered ? mean(widen(x), a.axes) : Value();
+  const Value centered = center ? widen(x) - center : widen(x);
+  // A cut norm is several kernels. With a difference of its own in each, none is stored between them.
+  const Value spread = center && cut_for(x, a.axes, least_rows) ? center - widen(x) : centered;
+  return cast(centered * map(Fn::rsqrt, mean(spread * spread, a.axes) + a.epsilon), x.dtype());
+}
 
 bool stays_whole(const Layer& layer, const Target& target) {
   const Value value(&layer);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kilnrt/kernel/expand.h"
 #include "kilnrt/network/builder.h"
 #include "kilnrt/network/rewrite.h"
 #include "kilnrt/onnx/restrict.h"
@@ -47,22 +48,17 @@ Value restrict_attention(const op::Attention& a, const Values& in) {
   return visible ? select(reduce(Fn::max, visible, {3}), result, 0) : result;
 }
 
-Value spelled_out(const op::Normalization& a, Value x) {
-  const Value centered = a.centered ? widen(x) - mean(widen(x), a.axes) : widen(x);
-  return cast(centered * map(Fn::rsqrt, mean(centered * centered, a.axes) + a.epsilon), x.dtype());
-}
-
 // LayerNormalization takes the last axes, and a scale of their shape.
 Value restrict_normalization(const op::Normalization& a, Value x) {
   const bool is_last = !a.axes.empty() && a.axes.front() == x.rank() - std::ssize(a.axes);
-  if (!is_last) return spelled_out(a, x);
+  if (!is_last) return kernel::expand_normalization(a, x);
   const auto split = x.shape().begin() + a.axes.front();
   const Shape outer(x.shape().begin(), split), inner(split, x.shape().end());
   if (a.centered && is_static(inner)) return {};
-  if (inner.size() == 1) return spelled_out(a, x);
+  if (inner.size() == 1) return kernel::expand_normalization(a, x);
   // TensorRT-RTX's builder fails on several dynamic axes after one of size 1.
   const Value rows = reshape(x, {count_of(outer), count_of(inner)});
-  return reshape(spelled_out({{1}, a.epsilon, a.centered}, rows), x.shape());
+  return reshape(kernel::expand_normalization({{1}, a.epsilon, a.centered}, rows), x.shape());
 }
 
 Value integer_matmul(const Values& in) {
