@@ -24,12 +24,6 @@ class GpuBackend final : public Backend {
   // The driver would round each weight up to a multiple of 2 MB.
   bool packs_constants() const override { return true; }
 
-  Memory upload(const Bytes& bytes) override {
-    Memory memory = allocate(bytes.size);
-    copy(memory.get(), bytes.data.get(), bytes.size, nullptr);
-    return memory;
-  }
-
   void copy(void* to, const void* from, size_t size, Stream stream) override {
     if (size == 0) return;
     const Device::Scope scope(device_);

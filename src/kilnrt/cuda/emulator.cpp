@@ -164,9 +164,7 @@ class EmulatedBackend final : public Backend {
   size_t alignment() const override { return 16; }
   Memory allocate(size_t size) override { return allocate_host(size + 16); }
   Memory allocate_shared(size_t size) override { return allocate(size); }
-  Memory upload(const Bytes& bytes) override {
-    return std::const_pointer_cast<void>(Bytes::copy_of(bytes.data.get(), bytes.size).data);
-  }
+  bool packs_constants() const override { return true; }
   void wait(Stream /*stream*/) override {}
 
   void copy(void* to, const void* from, size_t size, Stream /*stream*/) override {

@@ -18,14 +18,15 @@ struct Block {
 
 }  // namespace
 
-std::vector<Lifetime> lifetimes_of(const Plan& plan, const stage::Segment& segment) {
+std::vector<Lifetime> lifetimes_of(const std::vector<kernel::Step>& steps,
+                                   const std::function<bool(kernel::BufferId)>& chosen) {
   std::vector<Lifetime> lifetimes;
   std::unordered_map<kernel::BufferId, size_t> positions;
-  for (int now = 0; now < segment.steps.size(); ++now) {
-    const kernel::Step& step = segment.steps[now];
+  for (int now = 0; now < steps.size(); ++now) {
+    const kernel::Step& step = steps[now];
     for (const auto& buffers : {reads_of(step), writes_of(step)}) {
       for (const kernel::BufferId buffer : buffers) {
-        if (plan.buffers[buffer].role != kernel::Buffer::Role::temporary) continue;
+        if (!chosen(buffer)) continue;
         const auto [position, is_new] = positions.try_emplace(buffer, lifetimes.size());
         if (is_new) lifetimes.push_back({buffer, now, now});
         lifetimes[position->second].last = now;
@@ -33,6 +34,12 @@ std::vector<Lifetime> lifetimes_of(const Plan& plan, const stage::Segment& segme
     }
   }
   return lifetimes;
+}
+
+std::vector<Lifetime> lifetimes_of(const Plan& plan, const stage::Segment& segment) {
+  return lifetimes_of(segment.steps, [&](kernel::BufferId id) {
+    return plan.buffers[id].role == kernel::Buffer::Role::temporary;
+  });
 }
 
 size_t bytes_of(const Type& type, const SymbolValues& sizes) {

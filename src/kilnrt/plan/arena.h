@@ -1,6 +1,7 @@
 // Where a segment's temporaries lie in one block of memory.
 #pragma once
 
+#include <functional>
 #include <set>
 #include <span>
 
@@ -22,7 +23,10 @@ struct ArenaLayout {
   size_t size = 0;
 };
 
-// Of the segment's temporaries, in order of first use.
+// Of the buffers that are `chosen`, in order of first use.
+std::vector<Lifetime> lifetimes_of(const std::vector<kernel::Step>& steps,
+                                   const std::function<bool(kernel::BufferId)>& chosen);
+// Of the segment's temporaries.
 std::vector<Lifetime> lifetimes_of(const Plan& plan, const stage::Segment& segment);
 
 // Throws Error if the size overflows.

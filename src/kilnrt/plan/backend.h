@@ -58,7 +58,11 @@ class Backend {
   // Memory that steps and the host can both use at the same address.
   virtual Memory allocate_shared(size_t size) = 0;
   // Read-only; the CPU shares the bytes rather than copying them.
-  virtual Memory upload(const Bytes& bytes) = 0;
+  virtual Memory upload(const Bytes& bytes) {
+    Memory memory = allocate(bytes.size);
+    copy(memory.get(), bytes.data.get(), bytes.size, nullptr);
+    return memory;
+  }
   // Whether a plan's constants should share one allocation, which then lasts as long as any of them.
   virtual bool packs_constants() const { return false; }
   // Between any two places, host or device, in stream order. A host source may be reused at once; a

@@ -23,7 +23,7 @@ bool is_constant(const kernel::Buffer& buffer) {
   return buffer.role == Role::constant || buffer.role == Role::folded;
 }
 
-// Places the wanted constants side by side in one allocation, and fills those that need no folding.
+// Places the wanted constants side by side in one allocation.
 void pack(const Plan& plan, const std::vector<bool>& wanted, Backend& backend, std::vector<Memory>& memory) {
   std::vector<std::pair<size_t, size_t>> offsets;
   size_t total = 0;
@@ -36,38 +36,55 @@ void pack(const Plan& plan, const std::vector<bool>& wanted, Backend& backend, s
   }
   if (total == 0) return;
   const Memory block = backend.allocate(total);
-  for (const auto& [id, offset] : offsets) {
-    const kernel::Buffer& buffer = plan.buffers[id];
+  for (const auto& [id, offset] : offsets)
     memory[id] = Memory(block, static_cast<char*>(block.get()) + offset);
-    if (buffer.role == Role::constant)
-      backend.copy(memory[id].get(), buffer.bytes.data.get(), buffer.bytes.size, nullptr);
-  }
+}
+
+// Places what only folding uses in one allocation too, since a device is slow to allocate and to free.
+void lend_scratch(const Plan& plan, const std::vector<Lifetime>& lifetimes, Backend& backend,
+                  std::vector<Memory>& memory) {
+  if (lifetimes.empty()) return;
+  const ArenaLayout layout = lay_out(plan, lifetimes, {});
+  const Memory block = backend.allocate(layout.size);
+  for (size_t i = 0; i < lifetimes.size(); ++i)
+    memory[lifetimes[i].buffer] = Memory(block, static_cast<char*>(block.get()) + layout.offsets[i]);
 }
 
 }  // namespace
 
 std::vector<Memory> fold_constants(const Plan& plan, const std::vector<bool>& wanted, Backend& backend) {
-  std::vector<std::vector<kernel::BufferId>> uses;
-  std::vector<size_t> last_use(plan.buffers.size());
-  for (const kernel::Step& step : plan.folding) {
-    std::vector<kernel::BufferId> used = reads_of(step);
-    for (const kernel::BufferId id : writes_of(step)) used.push_back(id);
-    for (const kernel::BufferId id : used) last_use[id] = uses.size();
-    uses.push_back(std::move(used));
-  }
+  const std::vector<Lifetime> passing = lifetimes_of(
+      plan.folding, [&](kernel::BufferId id) { return !wanted[id] && plan.buffers[id].role != Role::fault; });
+  std::vector<std::vector<kernel::BufferId>> ending(plan.folding.size());
+  for (const Lifetime& lifetime : passing) ending[lifetime.last].push_back(lifetime.buffer);
 
   std::vector<Memory> memory(plan.buffers.size());
-  if (backend.packs_constants()) pack(plan, wanted, backend, memory);
+  if (backend.packs_constants()) {
+    pack(plan, wanted, backend, memory);
+    lend_scratch(plan, passing, backend, memory);
+  }
+  const auto provide = [&](size_t id) {
+    const kernel::Buffer& buffer = plan.buffers[id];
+    if (!memory[id]) {
+      memory[id] = memory_for(buffer, backend);
+    } else if (buffer.role == Role::constant) {
+      backend.copy(memory[id].get(), buffer.bytes.data.get(), buffer.bytes.size, nullptr);
+    }
+    return memory[id].get();
+  };
   std::vector<void*> addresses(plan.buffers.size());
-  for (size_t now = 0; now < uses.size(); ++now) {
-    for (const kernel::BufferId id : uses[now]) {
-      if (!memory[id]) memory[id] = memory_for(plan.buffers[id], backend);
-      addresses[id] = memory[id].get();
+  for (size_t now = 0; now < plan.folding.size(); ++now) {
+    const kernel::Step& step = plan.folding[now];
+    for (const auto& used : {reads_of(step), writes_of(step)}) {
+      for (const kernel::BufferId id : used) {
+        if (!addresses[id]) addresses[id] = provide(id);
+      }
     }
-    backend.fold(plan, plan.folding[now], addresses);
-    for (const kernel::BufferId id : uses[now]) {
-      if (last_use[id] == now && !wanted[id] && plan.buffers[id].role != Role::fault) memory[id].reset();
-    }
+    backend.fold(plan, step, addresses);
+    for (const kernel::BufferId id : ending[now]) memory[id].reset();
+  }
+  for (size_t id = 0; id < memory.size(); ++id) {
+    if (wanted[id] && is_constant(plan.buffers[id]) && !addresses[id]) provide(id);
   }
   backend.wait(nullptr);
 
@@ -78,7 +95,6 @@ std::vector<Memory> fold_constants(const Plan& plan, const std::vector<bool>& wa
       if (fault != 0) fail<InputError>(plan.fault_messages.at(fault - 1), " (among the model's constants)");
       memory[id].reset();
     }
-    if (is_constant(buffer) && wanted[id] && !memory[id]) memory[id] = memory_for(buffer, backend);
   }
   return memory;
 }
