@@ -2,19 +2,16 @@
 
 import contextlib
 import ctypes
-import gc
-import json
 from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
 import torch
-from torch._export.serde import schema, serialize
-from torch.utils._pytree import tree_leaves
 
-from . import arrays, native, trees
+from . import arrays, native
 from .errors import UnsupportedError
 from .native import library
 from .recurrent import shapes_alone
+from .serializer import to_json
 
 
 class UnsupportedNode(NamedTuple):
@@ -26,103 +23,8 @@ class UnsupportedNode(NamedTuple):
     has_converter: bool  # if so, the operator is known and these arguments are refused
 
 
-def _serialize_graph(program: Any) -> Any:
-    # ExportedProgramSerializer would also pickle the weights, and copy the graph to check it.
-    serializer = serialize.GraphModuleSerializer(program.graph_signature, program.module_call_graph[:1])
-    serializer.serialize_metadata = lambda node: {"stack_trace": node.meta.get("stack_trace") or ""}
-    serializer.serialize_treespec = trees.spec_to_json
-    serialize_argument = serializer.serialize_argument_spec
-
-    def serialize_any_argument(argument: Any) -> Any:
-        # The serializer has no case for a result that is a symbolic bool.
-        if type(argument).__name__ == "SymBoolArgument":
-            return schema.Argument.create(as_sym_bool=schema.SymBoolArgument.create(as_name=argument.name))
-        return serialize_argument(argument)
-
-    def serialize_operands(op: Any, args: Any) -> Any:
-        # Nor for every function of sizes that tracing emits, such as torch.sym_sum.
-        if isinstance(op, torch._ops.OpOverload) or op in serialize._SYM_OPS:
-            return serialize.GraphModuleSerializer.serialize_sym_op_inputs(serializer, op, args)
-        operands = enumerate(map(serializer.serialize_input, tree_leaves(args)))
-        return [schema.NamedArgument(f"operand{index}", operand) for index, operand in operands]
-
-    serialize_input = serializer.serialize_input
-
-    def serialize_any_input(argument: Any, *rest: Any) -> Any:
-        # Nor for a loop that carries both integers and tensors. The reader lets a list's items differ.
-        try:
-            return serialize_input(argument, *rest)
-        except serialize.SerializeError:
-            if not isinstance(argument, list | tuple):
-                raise
-            return schema.Argument.create(as_sym_ints=[serialize_input(item) for item in argument])
-
-    types: dict[str, Any] = {}
-
-    def serialize_tensor(name: str, t: torch.Tensor) -> Any:
-        # Types are most of the text and few differ, so each is serialized once.
-        key = repr((t.dtype, t.shape, t.stride(), t.storage_offset(), t.device, t.layout, t.requires_grad))
-        if key not in types:
-            types[key] = serialize._dataclass_to_dict(serialize.serialize_tensor_meta(t))
-        serializer.graph_state.tensor_values[name] = types[key]
-        return schema.TensorArgument(name=name)
-
-    serializer.serialize_tensor_output = serialize_tensor
-    serializer.serialize_input = serialize_any_input
-    serializer.serialize_argument_spec = serialize_any_argument
-    serializer.serialize_sym_op_inputs = serialize_operands
-    module = program.graph_module
-    # The serializer prints the whole graph for a log that is off.
-    module.print_readable = lambda **_: ""
-    try:
-        return serializer.serialize(module)
-    except (serialize.SerializeError, AssertionError, TypeError) as error:
-        first_line = str(error).partition("\n")[0]
-        raise UnsupportedError(
-            f"PyTorch cannot serialize the model: {first_line} ({error.__cause__})"
-        ) from error
-    finally:
-        module.__dict__.pop("print_readable", None)
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Serializing makes enough objects to start a full collection, which takes longer than it does."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-def _members(item: Any) -> Any:
-    """One level of a schema object, for json to walk: that is quicker than PyTorch's walk of the whole."""
-    if not isinstance(item, schema._Union):
-        return vars(item)
-    kind = str(item.type)
-    # JSON has no infinities, and PyTorch spells them.
-    has_floats = "float" in kind or "complex" in kind
-    return serialize._dataclass_to_dict(item) if has_floats else {kind: vars(item)[kind]}
-
-
-@_no_collection()
-def to_json(program: Any) -> bytes:
-    """The program as models/model.json in a .pt2 file holds it."""
-    major, minor = schema.SCHEMA_VERSION
-    fields = {
-        "graph_module": _serialize_graph(program),
-        "range_constraints": serialize.serialize_range_constraints(program.range_constraints),
-        "schema_version": {"major": major, "minor": minor},
-        "torch_version": str(torch.__version__),
-        "guards_code": list(getattr(program, "_guards_code", [])),
-    }
-    return json.dumps(fields, default=_members).encode()
-
-
-def _host_weights(program: Any) -> tuple[list[native.Weight], list[Any]]:
-    """The weights, and what keeps their memory alive. Those that shared memory on a GPU still do."""
+def _weights(program: Any) -> tuple[list[native.Weight], list[Any]]:
+    """The weights, and what keeps their memory alive. Those that shared memory on a device still do."""
     weights, storages = [], {}
     for name, tensor in {**program.state_dict, **program.constants}.items():
         # The converter refuses the others by name, if the model uses them.
@@ -137,11 +39,16 @@ def _host_weights(program: Any) -> tuple[list[native.Weight], list[Any]]:
         tensor = tensor.resolve_neg()
         storage = tensor.untyped_storage()
         key = tensor.device, storage.data_ptr()
+        # The library reads from NVIDIA's GPUs itself, which saves a copy.
+        location = native.ON_DEVICE if tensor.is_cuda and torch.version.cuda else native.ON_HOST
         if key not in storages:
-            storages[key] = storage, storage.cpu()
+            storages[key] = storage, storage if location == native.ON_DEVICE else storage.cpu()
         address = storages[key][1].data_ptr() + tensor.storage_offset() * tensor.element_size()
         strides = native.array(ctypes.c_int64, tensor.stride())
-        weights.append(native.Weight(name.encode(), native.tensor(address, dtype, tensor.shape), strides))
+        described = native.tensor(address, dtype, tensor.shape, location)
+        weights.append(native.Weight(name.encode(), described, strides))
+    for device in {device for device, _ in storages if device.type == "cuda"}:
+        torch.cuda.current_stream(device).synchronize()
     return weights, list(storages.values())
 
 
@@ -149,7 +56,7 @@ def _host_weights(program: Any) -> tuple[list[native.Weight], list[Any]]:
 def read(program: Any, with_weights: bool = True) -> Iterator[int]:
     """The program as a kilnrt_program, with its own copy of the weights."""
     text = to_json(program)
-    weights, holders = _host_weights(program) if with_weights else ([], [])
+    weights, holders = _weights(program) if with_weights else ([], [])
     handle = native.make(
         library.kilnrt_program_read, text, len(text), native.array(native.Weight, weights), len(weights)
     )

@@ -56,6 +56,14 @@ TEST_F(CApi, RefusesBadArgumentsAndStaysUsable) {
   EXPECT_EQ(kilnrt_run(engine, &call), KILNRT_OK);
 }
 
+TEST_F(CApi, RefusesAWeightThatIsNotWhereItIsSaidToBe) {
+  const kilnrt_weight scale = {"scale", {x.data(), shape, 1, KILNRT_FLOAT32, KILNRT_ON_DEVICE}};
+  EXPECT_EQ(kilnrt_refit(engine, &scale, 1), KILNRT_INPUT_ERROR);
+  EXPECT_TRUE(std::string_view(kilnrt_last_error()).ends_with("no GPU has its address"));
+  ASSERT_EQ(kilnrt_run(engine, &call), KILNRT_OK);
+  EXPECT_EQ(y, (Floats{3, 6}));
+}
+
 TEST_F(CApi, AnAllocatorMayFail) {
   call.allocate = [](void*, size_t, kilnrt_tensor*) {};
   EXPECT_EQ(kilnrt_run(engine, &call), KILNRT_ERROR);

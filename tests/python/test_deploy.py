@@ -17,6 +17,7 @@ from torch.export import Dim
 
 import kilnrt
 from harness import ROOT, assert_close, copies_on, run_python, torch_device
+from kilnrt import native
 
 DATA = ROOT / "tests" / "data"
 
@@ -172,6 +173,16 @@ def test_refit(program, device, tmp_path):
         with pytest.raises(kilnrt.InputError, match=cause):
             kilnrt.refit(fast, {"conv.bias": torch.zeros(8), **wrong})
     check(fast, other, device)
+
+
+@pytest.mark.gpu
+def test_the_c_interface_refits_from_a_gpu():
+    x, new = torch.ones(2), torch.tensor([[1.0, 2], [3, 4]], device="cuda")
+    fast = kilnrt.compile(nn.Linear(2, 2, bias=False).eval(), [x])
+    torch.cuda.synchronize()
+    weight = native.Weight(b"weight", native.tensor(new.data_ptr(), "float32", new.shape, native.ON_DEVICE))
+    native.check(native.library.kilnrt_refit(fast.engine._handle, native.array(native.Weight, [weight]), 1))
+    assert fast(x).tolist() == [3, 7]
 
 
 def test_calls_during_a_refit_see_the_old_weights_or_the_new():

@@ -14,6 +14,7 @@ from torch import nn, randn
 
 import kilnrt
 from harness import ROOT, assert_close, copies_on, torch_device
+from kilnrt.serializer import to_json
 from saved_model import Model, export
 
 GRAPH, INDEX = "models/model.json", "data/weights/model_weights_config.json"
@@ -67,6 +68,28 @@ def test_exported_on_either_device(decomposed, device, tmp_path):
     torch.export.save(program.run_decompositions() if decomposed else program, tmp_path / "model.pt2")
     for target in {device, "cpu"}:
         check(tmp_path / "model.pt2", target)
+
+
+def test_a_program_in_memory_is_written_as_its_file_is():
+    class EveryKind(nn.Module):
+        def forward(self, x):
+            y = torch.ones(2, 6, dtype=torch.half, layout=torch.strided, device="cpu").sum([0], True)
+            z = nn.functional.gelu(torch.cat([x, y]) * 0.5, approximate="tanh").clamp(None, torch.inf)
+            return z.clone(memory_format=torch.contiguous_format).view(-1, 2).max(1)[1], x[:, x[0].long()]
+
+    def nodes_of(text):
+        nodes = json.loads(text)["graph_module"]["graph"]["nodes"]
+        return [(node["target"], node["inputs"], node["outputs"]) for node in nodes]
+
+    program, file = torch.export.export(EveryKind(), (randn(3, 6),)), io.BytesIO()
+    torch.export.save(program, file)
+    assert nodes_of(to_json(program)) == nodes_of(entries_of(file.getvalue())["models/model.json"])
+
+
+def test_the_same_weights_without_a_file(device):
+    program, x = export(torch_device(device)), randn(5, 6)
+    for target in {device, "cpu"}:
+        assert_close(kilnrt.compile(program, device=target)(copies_on(target, x)), Model()(x))
 
 
 @pytest.mark.parametrize("version", ["2.9", "2.16"])

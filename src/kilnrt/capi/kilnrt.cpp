@@ -171,6 +171,7 @@ HostWeight host_weight(const kilnrt_weight& weight) {
       given(weight.name, "name"), view.place.data, view.dtype, {view.shape.begin(), view.shape.end()}};
   require<InputError>(result.data != nullptr || view.bytes() == 0, "weight '", result.name,
                       "' has no memory");
+  if (!view.place.on_host) result.download = download;
   if (weight.strides != nullptr) {
     result.strides.assign(weight.strides, weight.strides + view.shape.size());
   } else {
@@ -278,7 +279,8 @@ kilnrt_status kilnrt_refit(kilnrt_engine* engine, const kilnrt_weight* weights, 
       const HostWeight host = host_weight(weight);
       require<InputError>(weight.strides == nullptr, "weight '", host.name,
                           "' must be row-major, with no strides");
-      copies[host.name] = HostTensor::copy_of(host.dtype, host.sizes, host.data);
+      const HostTensor& copy = copies[host.name] = HostTensor::empty(host.dtype, host.sizes);
+      copy_densely(host, copy.data.get());
     }
     engine_of(engine).refit(copies);
   });

@@ -56,7 +56,8 @@ typedef struct kilnrt_tensor {
 /* The size of the tensor's elements, all together; 0 if it is not a valid tensor. */
 size_t kilnrt_tensor_bytes(const kilnrt_tensor* tensor);
 
-/* On the host. It is copied, so it need only live until the function that takes it returns. */
+/* On the host, or on any GPU with no write to it still queued. It is copied, so it need only live until
+ * the function that takes it returns. */
 typedef struct kilnrt_weight {
   const char* name;
   kilnrt_tensor tensor;

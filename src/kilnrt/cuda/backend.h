@@ -7,6 +7,9 @@ namespace kilnrt::cuda {
 // How many GPUs there are: 0 where there is no driver.
 int device_count();
 
+// Copies from any GPU, on its default stream.
+void download(void* to, const void* address, size_t size);
+
 // Throws Error, naming what is missing, if the GPU or a CUDA library cannot be used.
 std::shared_ptr<Backend> make_backend(int device, const BackendOptions& options);
 

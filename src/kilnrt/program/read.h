@@ -8,13 +8,17 @@
 
 namespace kilnrt {
 
-// A weight in host memory, which need only live until the reader returns.
+// A weight in the caller's memory, which need only live until the reader returns.
 struct HostWeight {
   std::string name;  // its key in the program's state dict or constants
   const void* data;  // its first element
   DType dtype;
-  std::vector<int64_t> sizes, strides;  // in elements
+  std::vector<int64_t> sizes, strides;                                  // in elements
+  void (*download)(void* to, const void* from, size_t size) = nullptr;  // if `data` is not on the host
 };
+
+// Copies the weight's elements to the host, in row-major order.
+void copy_densely(const HostWeight& weight, void* to);
 
 // A file that torch.export.save wrote.
 Program read_pt2(const std::string& path);

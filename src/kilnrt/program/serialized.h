@@ -34,8 +34,12 @@ class WeightStore {
     Weight weight;
   };
 
+  Bytes dense_copy(const HostWeight& weight, size_t size);
+
   std::multimap<uintptr_t, Placed> by_address_;
   uint64_t total_ = 0;
+  std::shared_ptr<void> spare_;  // the rest of the last block
+  size_t spare_size_ = 0;
 };
 
 // The bytes from a weight's first element to the end of its last. Throws FormatError beyond the limits.

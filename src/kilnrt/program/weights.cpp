@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "kilnrt/base/error.h"
 #include "kilnrt/program/limits.h"
@@ -41,9 +42,7 @@ size_t strided_axes(const HostWeight& weight) {
   return axes;
 }
 
-Bytes dense_copy(const HostWeight& weight, size_t size) {
-  const std::shared_ptr<void> memory = allocate_host(size);
-  if (size == 0) return {memory, 0};
+void copy_runs(const HostWeight& weight, const void* from, void* to, size_t size) {
   const int64_t element = size_of(weight.dtype);
   std::vector<int64_t> index(strided_axes(weight));
   size_t run = element;
@@ -51,8 +50,7 @@ Bytes dense_copy(const HostWeight& weight, size_t size) {
 
   int64_t offset = 0;
   for (size_t done = 0; done < size; done += run) {
-    std::memcpy(static_cast<char*>(memory.get()) + done,
-                static_cast<const char*>(weight.data) + offset * element, run);
+    std::memcpy(static_cast<char*>(to) + done, static_cast<const char*>(from) + offset * element, run);
     for (size_t axis = index.size(); axis-- > 0;) {
       if (++index[axis] < weight.sizes[axis]) {
         offset += weight.strides[axis];
@@ -62,7 +60,6 @@ Bytes dense_copy(const HostWeight& weight, size_t size) {
       index[axis] = 0;
     }
   }
-  return {memory, size};
 }
 
 }  // namespace
@@ -78,6 +75,21 @@ uint64_t span_of(const HostWeight& weight) {
   for (size_t i = 0; i < weight.sizes.size(); ++i)
     elements = bounded(weight.sizes[i] - 1, weight.strides[i], elements);
   return bounded(elements, size_of(weight.dtype), 0);
+}
+
+// Small weights share blocks, which are large enough for huge pages and so are much quicker to fill.
+Bytes WeightStore::dense_copy(const HostWeight& weight, size_t size) {
+  constexpr size_t largest_shared_block = size_t{32} << 20;
+  const size_t padded = (size / cache_line + 1) * cache_line;
+  if (padded > spare_size_) {
+    spare_size_ = std::max<size_t>(padded, std::min<size_t>(total_, largest_shared_block));
+    spare_ = allocate_host(spare_size_);
+  }
+  const std::shared_ptr<void> memory =
+      std::exchange(spare_, {spare_, static_cast<char*>(spare_.get()) + padded});
+  spare_size_ -= padded;
+  copy_densely(weight, memory.get());
+  return {memory, size};
 }
 
 void WeightStore::add(const HostWeight& weight, const Bytes& owner) {
@@ -117,6 +129,20 @@ std::map<std::string, Weight> WeightStore::finish() && {
 }
 
 }  // namespace aten
+
+void copy_densely(const HostWeight& weight, void* to) {
+  const size_t size = aten::dense_size(weight);
+  if (size == 0) return;
+  if (!weight.download) {
+    aten::copy_runs(weight, weight.data, to, size);
+  } else if (aten::strided_axes(weight) == 0) {
+    weight.download(to, weight.data, size);
+  } else {
+    const std::shared_ptr<void> whole = allocate_host(aten::span_of(weight));
+    weight.download(whole.get(), weight.data, aten::span_of(weight));
+    aten::copy_runs(weight, whole.get(), to, size);
+  }
+}
 
 Program read_program(std::string_view json, const std::vector<HostWeight>& weights) {
   Program program = aten::parse_program(json);

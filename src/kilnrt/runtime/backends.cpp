@@ -9,6 +9,8 @@ Device Device::best() { return {cuda::device_count() > 0 ? Kind::cuda : Kind::cp
 
 bool Device::is_present() const { return kind != Kind::cuda || index < cuda::device_count(); }
 
+void download(void* to, const void* address, size_t size) { cuda::download(to, address, size); }
+
 std::shared_ptr<Backend> make_backend(const Device& device, const BackendOptions& options) {
   if (device.is_cpu()) return cpu::make_backend(options);
   if (device.kind == Device::Kind::cuda) return cuda::make_backend(device.index, options);

@@ -24,6 +24,9 @@ struct Device {
 
 std::ostream& operator<<(std::ostream& out, const Device& device);
 
+// Copies from any GPU. Throws InputError if none has the address.
+void download(void* to, const void* address, size_t size);
+
 std::shared_ptr<Backend> make_backend(const Device& device, const BackendOptions& options);
 
 }  // namespace kilnrt

@@ -22,6 +22,22 @@ int device_count() {
   return count;
 }
 
+// Without a Device, since the GPU may be too old for one.
+void download(void* to, const void* address, size_t size) {
+  const auto from = std::bit_cast<CUdeviceptr>(address);
+  int ordinal = 0;
+  require<InputError>(
+      device_count() > 0 && KILNRT_FUNCTION(driver, cuPointerGetAttribute)(
+                                &ordinal, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, from) == CUDA_SUCCESS,
+      "a weight is said to be on a GPU, but no GPU has its address");
+  CUdevice device = 0;
+  CUcontext context = nullptr;
+  KILNRT_CU(cuDeviceGet, &device, ordinal);
+  KILNRT_CU(cuDevicePrimaryCtxRetain, &context, device);
+  const Device::Scope scope(context);
+  KILNRT_CU(cuMemcpyDtoH, to, from, size);
+}
+
 Device& Device::get(int ordinal) {
   static std::mutex mutex;
   static auto* devices = new std::map<int, Device*>;  // outlives engines that are freed at exit
@@ -56,7 +72,7 @@ Device::Device(int ordinal) : ordinal_(ordinal) {
   KILNRT_CU(cuStreamCreate, &capture_stream_, CU_STREAM_NON_BLOCKING);
 }
 
-Device::Scope::Scope(const Device& device) { KILNRT_CU(cuCtxPushCurrent, device.context_); }
+Device::Scope::Scope(CUcontext context) { KILNRT_CU(cuCtxPushCurrent, context); }
 Device::Scope::~Scope() { KILNRT_FUNCTION(driver, cuCtxPopCurrent)(nullptr); }
 
 void Device::clean_up(const std::function<void()>& release, bool wait_first) noexcept {

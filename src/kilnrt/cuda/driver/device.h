@@ -26,7 +26,8 @@ class Device {
   // Makes the device current on this thread while it lives.
   class Scope {
    public:
-    explicit Scope(const Device& device);
+    explicit Scope(const Device& device) : Scope(device.context_) {}
+    explicit Scope(CUcontext context);
     ~Scope();
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;

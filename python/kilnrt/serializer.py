@@ -1,0 +1,162 @@
+"""Writes an ExportedProgram as JSON with PyTorch's serializer, mending its gaps and its slow parts."""
+
+import contextlib
+import gc
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._export.serde import schema, serialize
+from torch.utils._pytree import tree_leaves
+
+from . import trees
+from .errors import UnsupportedError
+
+# The members of PyTorch's Argument union, by the type that each holds.
+_PLAIN_MEMBERS = {bool: "as_bool", int: "as_int", float: "as_float", str: "as_string"}
+_ENUM_MEMBERS = {
+    torch.dtype: ("as_scalar_type", serialize._TORCH_TO_SERIALIZE_DTYPE),
+    torch.layout: ("as_layout", serialize._TORCH_TO_SERIALIZE_LAYOUT),
+    torch.memory_format: ("as_memory_format", serialize._TORCH_TO_SERIALIZE_MEMORY_FORMAT),
+}
+
+
+def _fill_gaps(serializer: Any) -> None:
+    serialize_argument = serializer.serialize_argument_spec
+    serialize_input = serializer.serialize_input
+
+    def serialize_any_argument(argument: Any) -> Any:
+        # The serializer has no case for a result that is a symbolic bool.
+        if type(argument).__name__ == "SymBoolArgument":
+            return schema.Argument.create(as_sym_bool=schema.SymBoolArgument.create(as_name=argument.name))
+        return serialize_argument(argument)
+
+    def serialize_operands(op: Any, args: Any) -> Any:
+        # Nor for every function of sizes that tracing emits, such as torch.sym_sum.
+        if isinstance(op, torch._ops.OpOverload) or op in serialize._SYM_OPS:
+            return serialize.GraphModuleSerializer.serialize_sym_op_inputs(serializer, op, args)
+        operands = enumerate(map(serializer.serialize_input, tree_leaves(args)))
+        return [schema.NamedArgument(f"operand{index}", operand) for index, operand in operands]
+
+    def serialize_any_input(argument: Any, *rest: Any) -> Any:
+        # Nor for a loop that carries both integers and tensors. The reader lets a list's items differ.
+        try:
+            return serialize_input(argument, *rest)
+        except serialize.SerializeError:
+            if not isinstance(argument, list | tuple):
+                raise
+            return schema.Argument.create(as_sym_ints=[serialize_input(item) for item in argument])
+
+    serializer.serialize_argument_spec = serialize_any_argument
+    serializer.serialize_sym_op_inputs = serialize_operands
+    serializer.serialize_input = serialize_any_input
+
+
+def _plain_json(value: Any) -> Any:
+    """A literal argument of a common kind as its JSON, or else None."""
+    if value is None:
+        return {"as_none": True}
+    if (member := _PLAIN_MEMBERS.get(type(value))) and (type(value) is not float or math.isfinite(value)):
+        return {member: value}
+    if type(value) in _ENUM_MEMBERS:
+        member, numbers = _ENUM_MEMBERS[type(value)]
+        return {member: numbers[value]} if value in numbers else None
+    if isinstance(value, torch.device):
+        return {"as_device": {"type": value.type, "index": value.index}}
+    # To the reader an empty list has no type.
+    if isinstance(value, list) and all(type(item) is int for item in value):
+        return {"as_ints": value}
+    return None
+
+
+def _take_short_cuts(serializer: Any) -> None:
+    """Writes common arguments as their JSON. PyTorch makes them slowly, and imports Inductor to do so."""
+    serialize_input = serializer.serialize_input
+    serialize_output = serializer.serialize_output
+    types: dict[str, Any] = {}
+
+    def is_tensor(value: Any) -> bool:
+        return isinstance(value, torch.fx.Node) and value.name in serializer.graph_state.tensor_values
+
+    def quick_input(argument: Any, *rest: Any) -> Any:
+        if is_tensor(argument):
+            return {"as_tensor": {"name": argument.name}}
+        if isinstance(argument, list) and argument and all(map(is_tensor, argument)):
+            return {"as_tensors": [{"name": item.name} for item in argument]}
+        return _plain_json(argument) or serialize_input(argument, *rest)
+
+    def quick_output(name: str, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return {"as_tensor": quick_tensor(name, value)}
+        return serialize_output(name, value)
+
+    def quick_tensor(name: str, t: torch.Tensor) -> Any:
+        # Few types differ, so each is serialized once.
+        key = repr((t.dtype, t.shape, t.stride(), t.storage_offset(), t.device, t.layout, t.requires_grad))
+        if key not in types:
+            types[key] = serialize._dataclass_to_dict(serialize.serialize_tensor_meta(t))
+        serializer.graph_state.tensor_values[name] = types[key]
+        return schema.TensorArgument(name=name)
+
+    serializer.serialize_input = quick_input
+    serializer.serialize_output = quick_output
+    serializer.serialize_tensor_output = quick_tensor
+
+
+def _serialize_graph(program: Any) -> Any:
+    # ExportedProgramSerializer would also pickle the weights, and copy the graph to check it.
+    serializer = serialize.GraphModuleSerializer(program.graph_signature, program.module_call_graph[:1])
+    serializer.serialize_metadata = lambda node: {"stack_trace": node.meta.get("stack_trace") or ""}
+    serializer.serialize_treespec = trees.spec_to_json
+    _fill_gaps(serializer)
+    _take_short_cuts(serializer)
+    module = program.graph_module
+    # The serializer prints the whole graph for a log that is off.
+    module.print_readable = lambda **_: ""
+    try:
+        return serializer.serialize(module)
+    except (serialize.SerializeError, AssertionError, TypeError) as error:
+        first_line = str(error).partition("\n")[0]
+        raise UnsupportedError(
+            f"PyTorch cannot serialize the model: {first_line} ({error.__cause__})"
+        ) from error
+    finally:
+        module.__dict__.pop("print_readable", None)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Serializing makes enough objects to start a full collection, which takes longer than it does."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _members(item: Any) -> Any:
+    """One level of a schema object, for json to walk: that is quicker than PyTorch's walk of the whole."""
+    if not isinstance(item, schema._Union):
+        return vars(item)
+    kind = str(item.type)
+    # JSON has no infinities, and PyTorch spells them.
+    has_floats = "float" in kind or "complex" in kind
+    return serialize._dataclass_to_dict(item) if has_floats else {kind: vars(item)[kind]}
+
+
+@_no_collection()
+def to_json(program: Any) -> bytes:
+    """The program as models/model.json in a .pt2 file holds it."""
+    major, minor = schema.SCHEMA_VERSION
+    fields = {
+        "graph_module": _serialize_graph(program),
+        "range_constraints": serialize.serialize_range_constraints(program.range_constraints),
+        "schema_version": {"major": major, "minor": minor},
+        "torch_version": str(torch.__version__),
+        "guards_code": list(getattr(program, "_guards_code", [])),
+    }
+    return json.dumps(fields, default=_members).encode()
