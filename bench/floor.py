@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
+import kilnrt
 from bench import timing, zoo
 
 
@@ -43,8 +44,14 @@ def peak_rates(device: str, dtype: torch.dtype) -> dict[str, float]:
     source, target = torch.ones(2, 2**30 if device == "cuda" else 2**28, dtype=torch.uint8, device=device)
     side = 8192 if device == "cuda" else 2048
     a, b = torch.randn(2, side, side, dtype=dtype, device=device)
-    us = timing.race({"copy": lambda: target.copy_(source), "product": lambda: a @ b}, device)
-    return {"bytes_per_us": 2 * source.nbytes / us["copy"], "flops_per_us": 2 * side**3 / us["product"]}
+    products: dict[str, timing.Call] = {"torch": lambda: a @ b}
+    if device == "cpu":
+        # PyTorch's product is far from the peak on AMD processors, where whole models would beat its floor.
+        engine = kilnrt.compile(torch.nn.Linear(side, side, dtype=dtype).eval(), [a], device=device)
+        products["kilnrt"] = lambda: engine(a)
+    us = timing.race({"copy": lambda: target.copy_(source), **products}, device)
+    product_us = min(us[name] for name in products)
+    return {"bytes_per_us": 2 * source.nbytes / us["copy"], "flops_per_us": 2 * side**3 / product_us}
 
 
 def floor_us(work: dict[str, int], rates: dict[str, float]) -> float:
