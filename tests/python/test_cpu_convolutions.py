@@ -1,4 +1,4 @@
-"""Transposed and grouped convolutions, at the sizes where strips, panels and vectors end unevenly."""
+"""Transposed, grouped and Winograd convolutions, at sizes where strips, panels and vectors end unevenly."""
 
 import random
 
@@ -9,11 +9,17 @@ from torch.export import Dim
 
 from harness import assert_matches_eager
 
-# Each is fused in its own way: not at all, in registers, as a program, and into a concatenation.
+
+def channel_of(z):
+    return z[0].flatten(1)[:, 0].view(-1, *[1] * (z.dim() - 2))
+
+
+# Each is fused in its own way: not at all, in registers, as a program, as a norm, and into a concatenation.
 EPILOGUES = [
     lambda y, _: y,
     lambda y, z: (y + z).relu(),
     lambda y, z: y.tanh() * z,
+    lambda y, z: (y * channel_of(z) + channel_of(z.flip(1)) + z).clamp(-1, 2),
     lambda y, z: torch.cat([z, y], 1),
 ]
 
@@ -25,7 +31,7 @@ class SideBySide(nn.Module):
 
     def forward(self, inputs, others):
         return [
-            EPILOGUES[i % 4](f(x), z)
+            EPILOGUES[i % len(EPILOGUES)](f(x), z)
             for i, (f, x, z) in enumerate(zip(self.layers, inputs, others, strict=True))
         ]
 
@@ -66,6 +72,26 @@ def test_random_convolutions(transposed, dtype, count):
             tensor.sign_()
     others = [torch.randn_like(layer(x)).to(dtype) for layer, x in zip(layers, inputs, strict=True)]
     assert_matches_eager(SideBySide(layers).to(dtype), [x.to(dtype) for x in inputs], others, device="cpu")
+
+
+def test_winograd_with_few_tiles_and_with_many():
+    torch.manual_seed(0)
+    sizes = [
+        (16, 16, 7),
+        (150, 70, 9),
+        (259, 17, 14),
+        (17, 83, 25),
+        (140, 130, 24),
+        (150, 70, 9),
+        (17, 83, 25),
+    ]
+    layers = [nn.Sequential(nn.Conv2d(i, o, 3, padding=1), nn.BatchNorm2d(o)).eval() for i, o, _ in sizes]
+    for _, norm in layers:
+        norm.running_mean.normal_(), norm.running_var.uniform_(1, 2)
+    inputs = [torch.randn(1, i, side, side + 1) for i, _, side in sizes]
+    inputs[1][0, 3, 4, 4] = inputs[3][0, 3, 4, 4] = torch.inf
+    others = [torch.randn(1, o, side, side + 1) for _, o, side in sizes]
+    assert_matches_eager(SideBySide(layers), inputs, others, device="cpu")
 
 
 @pytest.mark.parametrize("groups", [1, 4])

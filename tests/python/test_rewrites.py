@@ -126,10 +126,9 @@ def is_folded(compiled):
 
 @every_float
 @pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
-def test_an_ordinary_norm_folds(kind, dtype, on_and_off):
-    assert is_folded(
-        on_and_off("fold_scales", normed_convolution(dtype, mean=1, kind=kind), images(dtype))[0]
-    )
+def test_an_ordinary_norm_folds_on_a_gpu(kind, dtype, on_and_off, device):
+    on, _ = on_and_off("fold_scales", normed_convolution(dtype, mean=1, kind=kind), images(dtype))
+    assert is_folded(on) == (device != "cpu")
 
 
 # The type, the options of the model, and the size of its inputs.

@@ -169,16 +169,37 @@ def test_a_tied_table_has_other_readers(kind):
     assert_matches_eager(kind(4099), torch.arange(4098, 4000, -1), device="cpu", more=[(torch.arange(98),)])
 
 
-def test_a_tied_table_is_held_once():
-    def resident():
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
-        return int(Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0]) * 1024
+def memory(field="VmRSS:"):
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return int(Path("/proc/self/status").read_text().split(field)[1].split()[0]) * 1024
 
-    model, ids = Tied(32771, 512), torch.arange(8)
-    program = torch.export.export(model, (ids,))
-    kilnrt.compile(program, device="cpu")(ids)  # what a first build loads does not count
-    before = resident()
+
+def tied(dtype):
+    return Tied(32771, 2048 // dtype.itemsize).to(dtype), torch.arange(8)
+
+
+def normed_filters(dtype):
+    """The 3x3 filters are large, and meet enough pixels, for Winograd's method."""
+    layers = [(nn.Conv2d(256, 256, k, padding=k // 2), nn.BatchNorm2d(256), nn.ReLU()) for k in [3, 1] * 16]
+    return nn.Sequential(*sum(layers, ())).to(dtype).eval(), torch.randn(1, 256, 8, 8, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype"), [(tied, torch.float32), (tied, torch.bfloat16), (normed_filters, torch.float32)]
+)
+def test_resident_memory_is_that_of_the_weights(make, dtype):
+    model, x = make(dtype)
+    size = sum(weight.nbytes for weight in model.parameters())
+    program = torch.export.export(model, (x,))
+    kilnrt.compile(program, device="cpu")(x)  # what a first build loads does not count
+    want, before = model(x), memory()
     fast = kilnrt.compile(program, device="cpu")
-    assert resident() - before < 1.15 * model.table.nbytes
-    assert_close(fast(ids), model(ids))
+    assert_close(fast(x), want)
+    assert memory() - before < 1.15 * size
+
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak
+    kilnrt.refit(fast, model.state_dict())
+    assert memory("VmHWM:") - before < 2.2 * size
+    assert_close(fast(x), want)
+    assert memory() - before < 1.15 * size

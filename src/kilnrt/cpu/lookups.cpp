@@ -53,8 +53,8 @@ std::map<BufferId, Readers> readers_in(std::vector<Step>& steps) {
 // Whether its columns, one after another, make up a buffer of this size.
 bool is_whole_table(const RightOperand& operand, int64_t bytes) {
   const Matrix& matrix = operand.matrix;
-  return !operand.paired && operand.offsets == Sizes{0} && matrix.depth_stride == 1 &&
-         matrix.column_stride == matrix.depth && matrix.depth * matrix.columns * matrix.size == bytes;
+  return operand.offsets == Sizes{0} && matrix.depth_stride == 1 && matrix.column_stride == matrix.depth &&
+         matrix.depth * matrix.columns * matrix.size == bytes;
 }
 
 // Where pack_panels puts element `index` of such a table.
@@ -79,7 +79,9 @@ std::vector<Step> with_packed_lookups(std::vector<Step> steps, Weights& weights)
     const BufferId packed = weights.add_buffer(table->packed(weights));
     for (Node* load : readers.lookups) {
       load->buffer = packed;
-      load->index = packed_index(table->matrix, load->index);
+      const int64_t together = table->matrix.size / size_of(table->dtype);
+      load->index = packed_index(table->matrix, floordiv(load->index, together)) * together +
+                    mod(load->index, together);
     }
   }
   return steps;

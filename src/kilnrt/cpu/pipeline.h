@@ -30,6 +30,9 @@ class Pipeline {
   Pipeline(Operations& operations, int threads, CopyMaker* maker = nullptr)
       : threads(threads), operations_(operations), maker_(maker) {}
 
+  // One for the same step, whose operations go elsewhere.
+  Pipeline aside(Operations& operations) const { return {operations, threads, maker_}; }
+
   void add(std::unique_ptr<Operation> operation);
   void add(const kernel::Kernel& kernel);
 

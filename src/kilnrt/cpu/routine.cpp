@@ -1,5 +1,7 @@
 #include "kilnrt/cpu/routine.h"
 
+#include <malloc.h>
+
 #include "kilnrt/cpu/gemm/gemm.h"
 #include "kilnrt/cpu/launcher.h"
 #include "kilnrt/cpu/lookups.h"
@@ -29,12 +31,21 @@ class CpuRoutine : public Routine {
     for (const Step& step : steps) {
       for (const BufferId buffer : reads_of(step)) ++readers.at(buffer);
     }
+    int64_t total = 0, dropped = 0;
+    for (BufferId buffer = 0; buffer < readers.size(); ++buffer) total += weights_->size_of(buffer);
     for (const Step& step : steps) {
       for (const BufferId buffer : pack_step(*weights_, step)) {
         if (buffer < readers.size()) ++readers[buffer];  // the launcher reads it as it is
       }
       for (const BufferId buffer : reads_of(step)) {
-        if (--readers[buffer] == 0) weights_->drop(buffer);
+        if (--readers[buffer] > 0) continue;
+        dropped += weights_->size_of(buffer);
+        weights_->drop(buffer);
+      }
+      // The holes that reordered weights leave in the heap would add to the peak.
+      if (dropped > std::max<int64_t>(total / 16, 2 << 20)) {
+        malloc_trim(0);
+        dropped = 0;
       }
     }
     weights_->keep_copies();

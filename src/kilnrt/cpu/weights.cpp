@@ -75,13 +75,6 @@ Memory Weights::remember(kernel::BufferId buffer, const Sizes& key, const std::f
   return copy;
 }
 
-Memory Weights::share(kernel::BufferId buffer, const Sizes& key, const std::function<Memory()>& make) {
-  return remember(buffer, key, [&] {
-    if (!constant(buffer)) return make();
-    return constant(buffer)->packed(key, [&](const void* /*plain*/) { return make(); }, {});
-  });
-}
-
 Memory Weights::packed(kernel::BufferId buffer, const Matrix& matrix, const Sizes& offsets) {
   Sizes key = {matrix.size, matrix.depth, matrix.columns, matrix.depth_stride, matrix.column_stride};
   key.insert(key.end(), offsets.begin(), offsets.end());

@@ -31,8 +31,6 @@ class Weights {
   // Ends compiling. The constants that are left, and the copies made so far, last as long as the routine.
   // Later copies last while a launcher uses them.
   void keep_copies();
-  // What `make` gives, unless there is a copy of the buffer's value with this key already, in any routine.
-  Memory share(kernel::BufferId buffer, const Sizes& key, const std::function<Memory()>& make);
   // The matrices that start at these byte offsets of a buffer, packed one after another. Null unless
   // the buffer is constant.
   Memory packed(kernel::BufferId buffer, const Matrix& matrix, const Sizes& offsets);

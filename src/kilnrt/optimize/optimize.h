@@ -5,8 +5,10 @@
 namespace kilnrt {
 
 struct OptimizeOptions {
-  // Whether matrices may be joined into new ones. Filters are scaled regardless: most are reordered anyway.
+  // Whether matrices may be joined into new ones.
   bool may_copy_weights = true;
+  // Whether batch norm may go into filters, whose originals then have to be kept on the host.
+  bool may_scale_filters = true;
 };
 
 // A network that gives the same results with less work, on any back end. Rewrites on weights are

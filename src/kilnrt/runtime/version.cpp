@@ -63,7 +63,10 @@ void give_back_heap(size_t weight_bytes) {
 
 Version::Version(std::vector<Model> held, const std::shared_ptr<Backend>& backend,
                  const EngineOptions& options)
-    : models(std::move(held)), states(states_of(models)), keeps_weights_apart(options.keep_weights_apart) {
+    : models(std::move(held)),
+      states(states_of(models)),
+      keeps_weights_apart(options.keep_weights_apart),
+      is_on_cpu_(options.device.is_cpu()) {
   const auto announce = [&](std::string_view part) {
     if (options.progress) options.progress(part);
   };
@@ -94,7 +97,9 @@ Version::~Version() {
 }
 
 std::unique_ptr<Network> Version::optimized(size_t method) const {
-  return optimize(*models[method].network, {.may_copy_weights = !keeps_weights_apart});
+  // The CPU scales sums in registers, and so holds each filter once.
+  return optimize(*models[method].network,
+                  {.may_copy_weights = !keeps_weights_apart, .may_scale_filters = !is_on_cpu_});
 }
 
 std::vector<std::unique_ptr<Network>> Version::optimize_all(const Backend& backend) {

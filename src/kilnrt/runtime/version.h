@@ -34,6 +34,7 @@ struct Version {
  private:
   std::vector<std::unique_ptr<Network>> optimize_all(const Backend& backend);
 
+  bool is_on_cpu_;
   size_t weight_bytes_ = 0;
 };
 

@@ -82,7 +82,7 @@ void add_direct(Pipeline& pipeline, const Convolution& step, const Output& outpu
 }
 
 bool pack_convolution(Weights& weights, const Convolution& step) {
-  if (!is_static(step.weight) || may_use_winograd(step)) return false;
+  if (!is_static(step.weight)) return false;
   return !(step.attributes.transposed && has_narrow_groups(step)) && filters_of(step).packed(weights);
 }
 

@@ -10,7 +10,7 @@ struct GroupSizes {
   int64_t inputs, outputs;
 };
 
-// These five also take a step of unknown size, if its weight's is known.
+// These four also take a step of unknown size, if its weight's is known.
 GroupSizes group_sizes_of(const kernel::Convolution& step);
 // The weight as one [window * inputs, outputs] matrix for each of `groups`.
 kernel::View filter_matrices(const kernel::Convolution& step, int64_t groups);
@@ -18,7 +18,6 @@ kernel::View filter_matrices(const kernel::Convolution& step, int64_t groups);
 kernel::View tap_matrices(const kernel::Convolution& step);
 // Whether one vector spans several groups, as in a depthwise convolution.
 bool has_narrow_groups(const kernel::Convolution& step);
-bool may_use_winograd(const kernel::Convolution& step);
 
 void add_narrow_groups(Pipeline& pipeline, const kernel::Convolution& step, const Output& output);
 void add_transposed(Pipeline& pipeline, const kernel::Convolution& step, const Output& output);

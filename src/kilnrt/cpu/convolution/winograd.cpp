@@ -1,9 +1,10 @@
 // 3x3 convolution by Winograd's F(2x2, 3x3), which gets a tile of 2x2 pixels from 16 products in place
 // of 36. Its transforms only add and halve, and no pixel reaches a result outside its window, so it is
 // as accurate as the direct sum. Larger tiles would not be.
-#include <array>
+//
+// Transformed filters are larger than the filters, and cannot give them back exactly, so each call makes them
+// anew.
 #include <atomic>
-#include <cstring>
 #include <utility>
 
 #include "kilnrt/cpu/convolution/convolution.h"
@@ -15,34 +16,8 @@ using kernel::Convolution;
 
 constexpr int points = 16;  // of a transformed tile
 
-// Panel after panel, and in each the [inputs, outputs] matrices of the 16 points.
-Memory transform_filters(const float* weight, int64_t inputs, int64_t outputs, int threads) {
-  const Matrix plain = {4, 9 * inputs, outputs, 1, 9 * inputs};
-  const int64_t panel = primitives().panel, panels = divide_up(outputs, panel);
-  Memory result = allocate_host(points * inputs * padded_width(outputs) * sizeof(float));
-  std::vector<float> packed(std::min<int64_t>(threads, panels) * plain.depth * panel);
-  const auto mix = [](float a, float b, float c) {
-    return std::array{a, (a + c + b) / 2, (a + c - b) / 2, c};
-  };
-  parallel_for(threads, panels, [&](int64_t task, int thread) {
-    const int64_t column = task * panel;
-    float* from = &packed[thread * plain.depth * panel];
-    pack_panel(plain, reinterpret_cast<const char*>(weight), column, plain.depth,
-               reinterpret_cast<char*>(from));
-    float* to = static_cast<float*>(result.get()) + points * inputs * column;
-    const int64_t size = inputs * padded_width(std::min(panel, outputs - column));
-    for (int i = 0; i < 4; ++i) {
-      for (int64_t at = 0; at < size; ++at) {
-        const auto down = [&](int j) {
-          return mix(from[j * size + at], from[(3 + j) * size + at], from[(6 + j) * size + at])[i];
-        };
-        const auto row = mix(down(0), down(1), down(2));
-        for (int j = 0; j < 4; ++j) to[(4 * i + j) * size + at] = row[j];
-      }
-    }
-  });
-  return result;
-}
+// The four corners of a transformed filter are taps of the filter itself.
+constexpr int made_points = 12;
 
 struct Geometry {
   explicit Geometry(const Convolution& step)
@@ -62,12 +37,12 @@ struct Geometry {
 // A task is a block of tiles times one panel of output channels.
 class WinogradOperation : public Operation {
  public:
-  WinogradOperation(const Convolution& step, kernel::BufferId filters, const Output& output,
-                    Operations direct, int threads)
+  WinogradOperation(const Convolution& step, Panels filters, const Output& output, Operations direct,
+                    int threads)
       : x_(step.x),
         shape_(step),
         inputs_(shape_.in[1]),
-        filters_(filters),
+        filters_(std::move(filters)),
         output_(output),
         direct_(std::move(direct)),
         zeros_(inputs_),
@@ -83,10 +58,13 @@ class WinogradOperation : public Operation {
     block_at_ = reserve(needs.per_thread, output_.block_size(2 * tiles));
     inputs_at_ = reserve(needs.per_thread, tiles * input_pitch_ * sizeof(float));
     sums_at_ = reserve(needs.per_thread, tiles * sum_pitch_ * sizeof(float));
+    filters_at_ = shares_filters_ ? reserve(needs.shared, panels_ * made_size_ * sizeof(float))
+                                  : reserve(needs.per_thread, made_size_ * sizeof(float));
     for (const auto& operation : direct_) needs.include(operation->needs);
   }
 
   void run(const Context& context) override {
+    if (shares_filters_) transform_all_filters(context);
     std::atomic<bool> finite = true;
     in_parallel(threads_, blocks_ * panels_, [&](Worker& worker) {
       char* scratch = context.scratch_of(worker.number);
@@ -95,7 +73,8 @@ class WinogradOperation : public Operation {
         const int64_t block = i / panels_, column = i % panels_ * panel_;
         const int64_t first = shape_.tiles * block / blocks_, last = shape_.tiles * (block + 1) / blocks_;
         if (std::exchange(transformed, block) != block) transform_inputs(context, scratch, first, last);
-        multiply(context, scratch, last - first, column);
+        for (int64_t input = 0; input < inputs_; input += slice_)
+          multiply(context, scratch, last - first, column, input);
         if (!write(context, scratch, first, last, column)) finite = false;
       });
     });
@@ -122,20 +101,69 @@ class WinogradOperation : public Operation {
     }
   }
 
-  void multiply(const Context& context, char* scratch, int64_t tiles, int64_t column) const {
-    const int64_t columns = std::min(panel_, shape_.out[1] - column), size = inputs_ * padded_width(columns);
-    const auto* filters =
-        reinterpret_cast<const float*>(context.address_of(filters_)) + points * inputs_ * column;
+  // The weights of one tap, for a panel of outputs and a slice of the inputs.
+  std::span<const float> tap_of(const Context& context, int tap, int64_t column, int64_t input,
+                                int64_t depth) const {
+    const std::span<const char> part =
+        filters_.packed_part(context, {0, column, tap * inputs_ + input, depth});
+    return {reinterpret_cast<const float*>(part.data()), part.size() / sizeof(float)};
+  }
+
+  float* made_filters(const Context& context, char* scratch, int64_t column) const {
+    if (!shares_filters_) return reinterpret_cast<float*>(scratch + filters_at_);
+    return reinterpret_cast<float*>(context.address_of(workspace) + filters_at_) +
+           column / panel_ * made_size_;
+  }
+
+  void transform_filters(const Context& context, int64_t column, int64_t input, int64_t depth,
+                         float* to) const {
+    const int64_t width = padded_width(filters_.columns_from(column));
+    simd_.transform_filters(tap_of(context, 0, column, input, depth).data(), inputs_ * width, depth * width,
+                            to, made_pitch_);
+  }
+
+  void transform_all_filters(const Context& context) const {
+    constexpr int64_t depth = 16;
+    const int64_t parts = divide_up(inputs_, depth);
+    parallel_for(threads_, panels_ * parts, [&](int64_t i, int /*thread*/) {
+      const int64_t column = i / parts * panel_, input = i % parts * depth;
+      transform_filters(
+          context, column, input, std::min(depth, inputs_ - input),
+          made_filters(context, nullptr, column) + input * padded_width(filters_.columns_from(column)));
+    });
+  }
+
+  // For the slice of the inputs that starts at `input`.
+  void multiply(const Context& context, char* scratch, int64_t tiles, int64_t column, int64_t input) const {
+    const int64_t depth = std::min(slice_, inputs_ - input), columns = filters_.columns_from(column);
+    float* made = made_filters(context, scratch, column);
+    if (!shares_filters_) transform_filters(context, column, input, depth, made);
+    const auto weights_of = [&](int point) -> std::span<const float> {
+      const int i = point / 4, j = point % 4;
+      if (i % 3 == 0 && j % 3 == 0) return tap_of(context, 2 * i + j / 3 * 2, column, input, depth);
+      return {made + (point - 1 - (point > 3) - (point > 12)) * made_pitch_,
+              static_cast<size_t>(depth * padded_width(columns))};
+    };
+    const int64_t next_input = input + slice_ < inputs_ ? input + slice_ : 0;
+    const int64_t next_column = next_input > 0 ? column : (column / panel_ + 1) % panels_ * panel_;
+    const auto upcoming_at = [&](int point) {
+      if (shares_filters_) return weights_of((point + 1) % points);
+      const auto tap =
+          tap_of(context, point / 2, next_column, next_input, std::min(slice_, inputs_ - next_input));
+      return tap.subspan(point % 2 * tap.size() / 2, tap.size() / 2);
+    };
     for (int point = 0; point < points; ++point) {
-      simd_.multiply({.a = reinterpret_cast<float*>(scratch + inputs_at_) + point * inputs_,
-                      .a_pitch = input_pitch_,
-                      .rows = tiles,
-                      .depth = inputs_,
-                      .columns = columns,
-                      .b = filters + point * size,
-                      .sink = {reinterpret_cast<float*>(scratch + sums_at_) + point * panel_, sum_pitch_},
-                      .upcoming = reinterpret_cast<const char*>(filters + (point + 1) * size),
-                      .upcoming_size = size * int64_t{sizeof(float)}});
+      const std::span<const float> upcoming = upcoming_at(point);
+      simd_.multiply(
+          {.a = reinterpret_cast<float*>(scratch + inputs_at_) + point * inputs_ + input,
+           .a_pitch = input_pitch_,
+           .rows = tiles,
+           .depth = depth,
+           .columns = columns,
+           .b = weights_of(point).data(),
+           .sink = {reinterpret_cast<float*>(scratch + sums_at_) + point * panel_, sum_pitch_, input > 0},
+           .upcoming = reinterpret_cast<const char*>(upcoming.data()),
+           .upcoming_size = static_cast<int64_t>(upcoming.size_bytes())});
     }
   }
 
@@ -167,16 +195,19 @@ class WinogradOperation : public Operation {
   int64_t inputs_;
   // From one tile to the next. The extra line spreads them over the sets of the cache.
   int64_t input_pitch_ = points * inputs_ + 16, sum_pitch_ = points * panel_ + 16;
-  kernel::BufferId filters_;
+  // Many tiles share filters that are transformed first. For a few, each task transforms a slice at a time,
+  // which stays in its cache.
+  bool shares_filters_ = shape_.tiles > 128;
+  int64_t slice_ = shares_filters_ ? inputs_ : divide_up(inputs_, divide_up(inputs_, 128));
+  int64_t made_pitch_ = slice_ * panel_ + 16, made_size_ = made_points * made_pitch_;
+  Panels filters_;
   Output output_;
   Operations direct_;
   std::vector<float> zeros_;
   int threads_;
   int64_t blocks_, panels_;
-  int64_t block_at_, inputs_at_, sums_at_;  // in scratch memory
+  int64_t block_at_, inputs_at_, sums_at_, filters_at_;  // in working memory
 };
-
-}  // namespace
 
 bool may_use_winograd(const Convolution& step) {
   constexpr int64_t fewest_channels = 16;
@@ -188,27 +219,19 @@ bool may_use_winograd(const Convolution& step) {
          provably_at_most(fewest_channels, min(sizes[0], sizes[1]));
 }
 
+}  // namespace
+
 bool add_winograd(Pipeline& pipeline, const Convolution& step, const Output& output) {
   // With fewer tiles, reading the larger filters takes longer than the products that they save.
   constexpr int64_t fewest_tiles = 16;
   if (!may_use_winograd(step) || Geometry(step).tiles < fewest_tiles) return false;
-  const int64_t offset = step.weight.offset.value();
-  const int64_t outputs = step.weight.sizes[0].value(), inputs = step.weight.sizes[1].value();
-  const kernel::BufferId filters =
-      pipeline.rearranged(step.weight.buffer, [=](Weights& weights, kernel::BufferId buffer) -> Memory {
-        const auto* constant = static_cast<const float*>(weights.address_of(buffer));
-        if (constant == nullptr) return nullptr;
-        return weights.share(buffer, {offset, inputs, outputs}, [&] {
-          return transform_filters(constant + offset, inputs, outputs, weights.threads);
-        });
-      });
-  if (filters == kernel::none) return false;
-  // The direct way is rarely needed, so it gets no packed weights of its own.
+  Panels filters(right_operand(filter_matrices(step, 1), false), pipeline);
+  if (!filters.is_packed()) return false;
   Operations direct;
-  Pipeline rarely(direct, pipeline.threads);
+  Pipeline rarely = pipeline.aside(direct);
   add_direct(rarely, step, output);
-  pipeline.add(
-      std::make_unique<WinogradOperation>(step, filters, output, std::move(direct), pipeline.threads));
+  pipeline.add(std::make_unique<WinogradOperation>(step, std::move(filters), output, std::move(direct),
+                                                   pipeline.threads));
   return true;
 }
 

@@ -103,20 +103,34 @@ std::optional<Output::Rows> Output::rows_of(const Kernel& kernel, kernel::Buffer
 }
 
 NodeId Output::absorb(const Kernel& kernel, NodeId id) {
-  for (const Fn fn : {Fn::add, Fn::max, Fn::min}) {
+  // The other operand, if all that reads node `id` is this function of two.
+  const auto operand_of = [&](Fn fn) -> const Node* {
     const NodeId user = sole_user(kernel, id);
-    if (user == none || kernel.nodes[user].kind != Node::Kind::map || kernel.nodes[user].fn != fn) continue;
+    if (user == none || kernel.nodes[user].kind != Node::Kind::map || kernel.nodes[user].fn != fn)
+      return nullptr;
     const std::vector<NodeId>& args = kernel.nodes[user].args;
-    const Node& other = kernel.nodes[args[args[0] == id ? 1 : 0]];
-    if (fn == Fn::add) {
-      if (other.kind == Node::Kind::load && other.mask == none)
-        addend_ = rows_of(kernel, other.buffer, other.index);
-      if (addend_) id = user;
-    } else if (other.kind == Node::Kind::literal && !std::isnan(other.value.as_double())) {
-      (fn == Fn::max ? low_ : high_) = static_cast<float>(other.value.as_double());
-      id = user;
-    }
-  }
+    return &kernel.nodes[args[args[0] == id ? 1 : 0]];
+  };
+  const auto take_rows = [&](Fn fn, std::optional<Rows>& rows, bool may_differ) {
+    const Node* other = operand_of(fn);
+    if (other == nullptr || other->kind != Node::Kind::load || other->mask != none) return;
+    const std::optional<Rows> found = rows_of(kernel, other->buffer, other->index);
+    if (!found || (found->pitch != 0 && !may_differ)) return;
+    rows = found;
+    id = sole_user(kernel, id);
+  };
+  const auto take_limit = [&](Fn fn, std::optional<float>& limit) {
+    const Node* other = operand_of(fn);
+    if (other == nullptr || other->kind != Node::Kind::literal || std::isnan(other->value.as_double()))
+      return;
+    limit = static_cast<float>(other->value.as_double());
+    id = sole_user(kernel, id);
+  };
+  take_rows(Fn::mul, scale_, false);
+  take_rows(Fn::add, shift_, false);
+  take_rows(Fn::add, addend_, true);
+  take_limit(Fn::max, low_);
+  take_limit(Fn::min, high_);
   return id;
 }
 
@@ -128,6 +142,8 @@ Sink Output::sink(const Context& context, char* block, int64_t row, int64_t colu
     sink.destination_pitch = target_->pitch;
   }
   if (bias_) sink.bias = bias_->at(context, row, column);
+  if (scale_) sink.scale = scale_->at(context, row, column);
+  if (shift_) sink.shift = shift_->at(context, row, column);
   if (addend_) {
     sink.addend = addend_->at(context, row, column);
     sink.addend_pitch = addend_->pitch;

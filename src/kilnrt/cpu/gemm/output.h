@@ -1,5 +1,5 @@
-// Where the sums of a product go. The bias, a residual and a clamp are applied in registers, and the
-// rest of the epilogue runs on each block while it is still in the cache.
+// Where the sums of a product go. The bias, a batch norm, a residual and a clamp are applied in
+// registers, and the rest of the epilogue runs on each block while it is still in the cache.
 #pragma once
 
 #include "kilnrt/cpu/pipeline.h"
@@ -45,7 +45,7 @@ class Output {
   kernel::NodeId absorb(const kernel::Kernel& kernel, kernel::NodeId id);
 
   int64_t panel_ = primitives().panel;
-  std::optional<Rows> target_, bias_, addend_;
+  std::optional<Rows> target_, bias_, scale_, shift_, addend_;
   std::optional<float> low_, high_;
   std::shared_ptr<const TileProgram> program_;
 };

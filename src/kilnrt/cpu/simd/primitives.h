@@ -36,12 +36,13 @@ using Merge = void (*)(Grid to, Grid from, int64_t rows, int64_t columns);
 using Gather = void (*)(Grid to, Grid from, const int64_t* offsets, const int32_t* mask, int64_t rows,
                         int64_t columns);
 
-// Where sums go: c = clamp(sums + c + bias + addend), each part of which is optional. NaN stays NaN.
+// Where sums go: c = clamp((sums + c + bias) * scale + shift + addend), each part of which is optional.
+// NaN stays NaN.
 struct Sink {
   float* c;
   int64_t pitch;  // in elements
   bool accumulates = false;
-  const float* bias = nullptr;
+  const float *bias = nullptr, *scale = nullptr, *shift = nullptr;  // one for each column
   const float* addend = nullptr;
   int64_t addend_pitch = 0;
   bool clamps = false;
@@ -123,8 +124,10 @@ struct Primitives {
   void (*sweep_groups)(const Sweep& sweep, const Groups& groups, const GroupVector& vector);
   // Sends sums that lie in memory, in rows `pitch` elements apart, to a sink.
   void (*drain_rows)(const float* sums, int64_t pitch, int64_t rows, int64_t columns, const Sink& sink);
-  // Winograd's F(2x2, 3x3). The first turns 4x4 pixels into [16, channels]. The second turns tiles of
+  // Winograd's F(2x2, 3x3). The first turns 9 runs of `count` weights, `pitch` apart, into as many for the 12
+  // points that are not corners. The second turns 4x4 pixels into [16, channels]. The third turns tiles of
   // [16, panel] sums into the upper or lower `half` of their pixels, and says whether those are finite.
+  void (*transform_filters)(const float* taps, int64_t pitch, int64_t count, float* out, int64_t out_pitch);
   void (*transform_input)(const float* const* pixels, int64_t channels, float* out);
   bool (*transform_output)(const float* tiles, int64_t pitch, int half, int64_t pixels, int64_t columns,
                            const Sink& sink);

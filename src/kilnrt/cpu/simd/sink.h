@@ -9,6 +9,8 @@ KILNRT_INLINE void drain(const Sink& sink, int64_t row, int64_t column, Floats s
   float* c = sink.c + row * sink.pitch + column;
   if (sink.accumulates) sums += load_up_to<Floats>(c, count);
   if (sink.bias) sums += load_up_to<Floats>(sink.bias + column, count);
+  if (sink.scale) sums *= load_up_to<Floats>(sink.scale + column, count);
+  if (sink.shift) sums += load_up_to<Floats>(sink.shift + column, count);
   if (sink.addend) sums += load_up_to<Floats>(sink.addend + row * sink.addend_pitch + column, count);
   if (sink.clamps) sums = no_more_than(sink.high, no_less_than(sink.low, sums));
   store_up_to(c, sums, count);
@@ -33,6 +35,11 @@ KILNRT_INLINE void drain_all(const Sink& sink, int64_t row, int64_t column, Floa
   float* c = sink.c + row * pitch + column;
   if (sink.accumulates) add_rows(c, pitch);
   if (sink.bias) add_rows(sink.bias + column, 0);
+  if (sink.scale) {
+    each([&](Floats& sum, int64_t /*i*/, int64_t j, int64_t count)
+             __attribute__((always_inline)) { sum *= load_up_to<Floats>(sink.scale + column + j, count); });
+  }
+  if (sink.shift) add_rows(sink.shift + column, 0);
   if (sink.addend) add_rows(sink.addend + row * sink.addend_pitch + column, sink.addend_pitch);
   if (sink.clamps) {
     each([&](Floats& sum, auto...)

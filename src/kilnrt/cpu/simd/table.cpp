@@ -23,6 +23,7 @@ extern const Primitives table = {
     .sweep = sweep,
     .sweep_groups = sweep_groups,
     .drain_rows = drain_rows,
+    .transform_filters = transform_filters,
     .transform_input = transform_input,
     .transform_output = transform_output,
     .exponentiate = exponentiate,

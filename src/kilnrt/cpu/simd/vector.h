@@ -348,6 +348,7 @@ void multiply(const Block& block);
 void sweep(const Sweep& sweep);
 void sweep_groups(const Sweep& sweep, const Groups& groups, const GroupVector& vector);
 void drain_rows(const float* sums, int64_t pitch, int64_t rows, int64_t columns, const Sink& sink);
+void transform_filters(const float* taps, int64_t pitch, int64_t count, float* out, int64_t out_pitch);
 void transform_input(const float* const* pixels, int64_t channels, float* out);
 bool transform_output(const float* tiles, int64_t pitch, int half, int64_t pixels, int64_t columns,
                       const Sink& sink);

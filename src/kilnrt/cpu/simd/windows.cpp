@@ -85,6 +85,33 @@ void sweep(const Sweep& sweep) {
   }
 }
 
+void transform_filters(const float* taps, int64_t pitch, int64_t count, float* out, int64_t out_pitch) {
+  for (int64_t at = 0; at < count; at += lanes) {
+    Floats mixed[4][3];
+#pragma GCC unroll 3
+    for (int64_t j = 0; j < 3; ++j) {
+      mixed[0][j] = load<Floats>(taps + j * pitch + at);
+      mixed[3][j] = load<Floats>(taps + (6 + j) * pitch + at);
+      const Floats ends = mixed[0][j] + mixed[3][j], middle = load<Floats>(taps + (3 + j) * pitch + at);
+      mixed[1][j] = (ends + middle) * 0.5F;
+      mixed[2][j] = (ends - middle) * 0.5F;
+    }
+    float* to = out + at;
+    const auto put = [&](Floats value) __attribute__((always_inline)) {
+      store(to, value);
+      to += out_pitch;
+    };
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      const Floats* row = mixed[i];
+      if (i == 1 || i == 2) put(row[0]);
+      put((row[0] + row[2] + row[1]) * 0.5F);
+      put((row[0] + row[2] - row[1]) * 0.5F);
+      if (i == 1 || i == 2) put(row[2]);
+    }
+  }
+}
+
 void transform_input(const float* const* pixels, int64_t channels, float* out) {
   for (int64_t channel = 0; channel < channels; channel += lanes) {
     const int64_t count = channels - channel;
