@@ -46,9 +46,11 @@ std::vector<BufferId> declared(const Step& step, Effect wanted) {
   return buffers;
 }
 
-// The step's own kernel, or its epilogue, or null.
+// The step's own kernel, or its epilogue, or its mask's code, or null.
 template <typename AnyStep>
 auto* kernel_of(AnyStep& step) {
+  if (auto* attention = std::get_if<Attention>(&step.work); attention && attention->mask_code)
+    return &*attention->mask_code;
   return step.epilogue ? &*step.epilogue : std::get_if<Kernel>(&step.work);
 }
 
@@ -96,6 +98,7 @@ std::vector<BufferId> writes_of(const Step& step) {
     for (const Node& node : kernel->nodes) {
       if (node.kind == Node::Kind::let) buffers.push_back(node.buffer);
     }
+    std::erase(buffers, none);
   }
   return distinct(std::move(buffers));
 }
@@ -111,7 +114,9 @@ void visit_buffers(Step& step, const std::function<void(BufferId&)>& visit) {
     for (Node& node : kernel->nodes) {
       if (node.buffer != none) visit(node.buffer);
     }
-    for (Store& store : kernel->stores) visit(store.buffer);
+    for (Store& store : kernel->stores) {
+      if (store.buffer != none) visit(store.buffer);
+    }
   }
 }
 

@@ -81,9 +81,18 @@ struct Attention {
   View q, k, v;
   std::optional<View> mask;
   View out;
+  std::optional<View> summary = {};  // of a packed mask, as kernel/attention.h describes it
+  // i64 [B, S]. With it, key s of batch b lies key_rows[b, s] strides along axis 2 of `k` and of `v`.
+  std::optional<View> key_rows = {};
+  // In place of `mask`: one that is added, as scalar code over [B, H, L, S]. Its one store has no buffer.
+  std::optional<Kernel> mask_code = {};
+
+  bool is_masked() const { return mask || mask_code; }
 
   static constexpr std::string_view kind = "attention";
-  static auto reads(auto& self) { return std::tie(self.q, self.k, self.v, self.mask); }
+  static auto reads(auto& self) {
+    return std::tie(self.q, self.k, self.v, self.mask, self.summary, self.key_rows);
+  }
   static auto writes(auto& self) { return std::tie(self.out); }
   bool operator==(const Attention&) const = default;
 };
@@ -154,7 +163,7 @@ struct Target {
   int64_t least_parallel_rows = 1;
   // If set, whether a convolution's step is to have `taps_outermost`.
   std::function<bool(const Layer&)> wants_taps_outermost = {};
-  // Whether attention in a half type takes a boolean mask as bits.
+  // Whether attention in a half type runs on tensor cores, which take a mask as bits or as code.
   bool packs_masks = false;
 };
 

@@ -202,6 +202,7 @@ struct Attention {
   // Only if spelled out: a negative number that replaces the scaled score where the mask is false or NaN.
   std::optional<double> fill = {};
   // Set only by lowering: the mask is boolean, and comes as i16 words of 16 keys each, the first lowest.
+  // Set bits fill each row to a multiple of 64 keys. A fifth input may summarise it (kernel/attention.h).
   bool mask_is_packed = false;
   bool operator==(const Attention&) const = default;
 };

@@ -96,3 +96,9 @@ DEVICE void wgmma_wait() {
 // Keeps the compiler from moving uses of a register across the asynchronous products.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 DEVICE void pin(unsigned& x) { asm volatile("" : "+r"(x)::"memory"); }
+
+template <typename T, int N>
+DEVICE void pin_fragments(T (&x)[N][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * N; ++i) pin(x[i / 4][i % 4]);
+}

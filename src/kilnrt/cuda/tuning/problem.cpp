@@ -13,8 +13,17 @@ using kernel::Kernel;
 using kernel::Step;
 using Role = kernel::Buffer::Role;
 
-// The step's own kernel, or its epilogue, or null.
-auto* code_of(auto& step) { return step.epilogue ? &*step.epilogue : std::get_if<Kernel>(&step.work); }
+// The step's own kernel, or its epilogue, or its mask's code, or null.
+auto* code_of(auto& step) {
+  if (auto* attention = std::get_if<kernel::Attention>(&step.work); attention && attention->mask_code)
+    return &*attention->mask_code;
+  return step.epilogue ? &*step.epilogue : std::get_if<Kernel>(&step.work);
+}
+
+auto work_without_code(Step step) {
+  if (Kernel* code = code_of(step)) *code = {};
+  return std::move(step.work);
+}
 
 // What matters to speed.
 std::string describe(const Step& step) {
@@ -71,7 +80,8 @@ bool are_alike(const Problem& a, const Problem& b) {
   };
   if (!std::ranges::equal(a.buffers, b.buffers, same) || a.step.work.index() != b.step.work.index())
     return false;
-  if (!std::holds_alternative<Kernel>(a.step.work) && a.step.work != b.step.work) return false;
+  if (!std::holds_alternative<Kernel>(a.step.work) && work_without_code(a.step) != work_without_code(b.step))
+    return false;
   const Kernel* ours = code_of(a.step);
   const Kernel* theirs = code_of(b.step);
   return ours && theirs ? are_alike(*ours, *theirs) : ours == theirs;

@@ -39,7 +39,8 @@ Candidates attention_rivals(const kernel::Attention& attention, const Setting& s
   // cuDNN compiles for each shape, which takes a second.
   const int64_t length = std::min(setting(attention.q.sizes[2]), setting(attention.k.sizes[2]));
   const bool is_worth_it = setting.sizes.empty() && length >= (setting.breadth(0, 1) > 0 ? 1 : 1024);
-  if (is_worth_it && !attention.mask && !attention.attributes.causal && !attention.attributes.spelled_out) {
+  if (is_worth_it && !attention.is_masked() && !attention.attributes.causal &&
+      !attention.attributes.spelled_out) {
     candidates.push_back(
         {"cuDNN attention", [&] { return cudnn_attention(attention, setting); }, Library::cudnn});
   }
