@@ -36,7 +36,7 @@ std::map<BufferId, Readers> readers_in(std::vector<Step>& steps) {
     }
     for (const kernel::View& view : views) readers[view.buffer].has_others = true;
 
-    Kernel* kernel = step.epilogue ? &*step.epilogue : std::get_if<Kernel>(&step.work);
+    Kernel* kernel = code_of(step);
     if (kernel == nullptr) continue;
     for (Node& node : kernel->nodes) {
       if (node.kind != Node::Kind::load) continue;

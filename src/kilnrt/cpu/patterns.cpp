@@ -11,10 +11,6 @@ using kernel::Kernel;
 using kernel::Node;
 using kernel::Step;
 
-const Kernel* kernel_of(const Step& step) {
-  return step.epilogue ? &*step.epilogue : std::get_if<Kernel>(&step.work);
-}
-
 Shape variables_of(const Kernel& kernel) {
   Shape variables = kernel.axes;
   variables.insert(variables.end(), kernel.row.begin(), kernel.row.end());
@@ -45,7 +41,7 @@ bool are_alike(const Kernel& a, Kernel b) {
 }
 
 bool are_alike(const Step& a, const Step& b) {
-  const Kernel *ours = kernel_of(a), *theirs = kernel_of(b);
+  const Kernel *ours = code_of(a), *theirs = code_of(b);
   const bool are_kernels = std::holds_alternative<Kernel>(a.work) && std::holds_alternative<Kernel>(b.work);
   if (!are_kernels && a.work != b.work) return false;
   return ours != nullptr && theirs != nullptr ? are_alike(*ours, *theirs) : ours == theirs;
@@ -59,7 +55,7 @@ size_t hash_of(const Step& step) {
     mix(view.offset.hash());
     for (const Expr& size : view.sizes) mix(size.hash());
   }
-  if (const Kernel* kernel = kernel_of(step)) {
+  if (const Kernel* kernel = code_of(step)) {
     for (const Expr& variable : variables_of(*kernel)) mix(variable.extent().hash());
     for (const kernel::Store& store : kernel->stores) mix(store.index.offset());
     for (const Node& node : kernel->nodes) {

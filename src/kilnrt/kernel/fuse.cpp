@@ -13,16 +13,11 @@
 namespace kilnrt::kernel {
 namespace {
 
-const Kernel* code_of(const Step& step) {
-  return step.epilogue ? &*step.epilogue : std::get_if<Kernel>(&step.work);
-}
+// Attention's code is its mask's, which stores nothing.
+bool can_host(const Step& step) { return step.epilogue || std::holds_alternative<Kernel>(step.work); }
 
 Step with_code(Step step, Kernel kernel) {
-  if (step.epilogue) {
-    step.epilogue = std::move(kernel);
-  } else {
-    step.work = std::move(kernel);
-  }
+  *code_of(step) = std::move(kernel);
   return step;
 }
 
@@ -99,7 +94,7 @@ class Fusion {
     if (!second || !std::holds_alternative<Kernel>(second->work) || overwrites(*second)) return none;
     for (const int earlier : partners(time)) {
       const Step* first = timeline_.at(earlier);
-      if (!first || !code_of(*first) || overwrites(*first) || !timeline_.same_block(earlier, time)) continue;
+      if (!first || !can_host(*first) || overwrites(*first) || !timeline_.same_block(earlier, time)) continue;
       const bool moves_up = timeline_.is_independent(time, earlier, time);
       if (!moves_up && !timeline_.is_independent(earlier, earlier, time)) continue;
       const std::vector<BufferId> operands = reads_of(*first);
@@ -126,11 +121,11 @@ class Fusion {
   void drop_unread(int time) {
     const Step* step = timeline_.at(time);
     if (!step) return;
-    const Kernel* kernel = code_of(*step);
-    if (!kernel) {
+    if (!can_host(*step)) {
       if (is_unread(result_of(*step)->buffer)) timeline_.set(time, std::nullopt);
       return;
     }
+    const Kernel* kernel = code_of(*step);
     const auto unread = [&](const Store& store) { return is_unread(store.buffer); };
     if (std::ranges::none_of(kernel->stores, unread)) return;
     Emitter code;

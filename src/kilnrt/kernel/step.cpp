@@ -1,6 +1,7 @@
 #include "kilnrt/kernel/step.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "kilnrt/base/error.h"
 
@@ -46,14 +47,6 @@ std::vector<BufferId> declared(const Step& step, Effect wanted) {
   return buffers;
 }
 
-// The step's own kernel, or its epilogue, or its mask's code, or null.
-template <typename AnyStep>
-auto* kernel_of(AnyStep& step) {
-  if (auto* attention = std::get_if<Attention>(&step.work); attention && attention->mask_code)
-    return &*attention->mask_code;
-  return step.epilogue ? &*step.epilogue : std::get_if<Kernel>(&step.work);
-}
-
 template <typename T, typename Order = std::less<>>
 std::vector<T> distinct(std::vector<T> items, Order order = {}) {
   std::ranges::sort(items, order);
@@ -62,6 +55,14 @@ std::vector<T> distinct(std::vector<T> items, Order order = {}) {
 }
 
 }  // namespace
+
+const Kernel* code_of(const Step& step) {
+  if (const auto* attention = std::get_if<Attention>(&step.work); attention && attention->mask_code)
+    return &*attention->mask_code;
+  return step.epilogue ? &*step.epilogue : std::get_if<Kernel>(&step.work);
+}
+
+Kernel* code_of(Step& step) { return const_cast<Kernel*>(code_of(std::as_const(step))); }
 
 std::string_view kind_of(const Step& step) {
   return std::visit([]<typename Work>(const Work&) { return Work::kind; }, step.work);
@@ -82,7 +83,7 @@ const View* result_of(const Step& step) {
 std::vector<BufferId> reads_of(const Step& step) {
   std::vector<BufferId> buffers = declared(step, Effect::read);
   const View* result = result_of(step);
-  if (const Kernel* kernel = kernel_of(step)) {
+  if (const Kernel* kernel = code_of(step)) {
     for (const Node& node : kernel->nodes) {
       const bool own_product = result != nullptr && node.buffer == result->buffer;
       if (node.kind == Node::Kind::load && !own_product) buffers.push_back(node.buffer);
@@ -93,7 +94,7 @@ std::vector<BufferId> reads_of(const Step& step) {
 
 std::vector<BufferId> writes_of(const Step& step) {
   std::vector<BufferId> buffers = declared(step, Effect::write);
-  if (const Kernel* kernel = kernel_of(step)) {
+  if (const Kernel* kernel = code_of(step)) {
     for (const Store& store : kernel->stores) buffers.push_back(store.buffer);
     for (const Node& node : kernel->nodes) {
       if (node.kind == Node::Kind::let) buffers.push_back(node.buffer);
@@ -104,13 +105,13 @@ std::vector<BufferId> writes_of(const Step& step) {
 }
 
 bool overwrites(const Step& step) {
-  const Kernel* kernel = kernel_of(step);
+  const Kernel* kernel = code_of(step);
   return kernel && std::ranges::any_of(kernel->stores, [](const Store& store) { return store.mask != none; });
 }
 
 void visit_buffers(Step& step, const std::function<void(BufferId&)>& visit) {
   visit_views(step, [&](View& view) { visit(view.buffer); });
-  if (Kernel* kernel = kernel_of(step)) {
+  if (Kernel* kernel = code_of(step)) {
     for (Node& node : kernel->nodes) {
       if (node.buffer != none) visit(node.buffer);
     }
@@ -136,7 +137,7 @@ std::vector<Expr> size_symbols_of(const Step& step) {
     std::ranges::for_each(view.sizes, collect);
     std::ranges::for_each(view.strides, collect);
   });
-  if (const Kernel* kernel = kernel_of(step)) {
+  if (const Kernel* kernel = code_of(step)) {
     std::ranges::for_each(kernel->axes, collect);
     std::ranges::for_each(kernel->row, collect);
     std::ranges::for_each(kernel->stores, collect, &Store::index);
@@ -156,7 +157,7 @@ Step specialize(const Step& step, const SymbolValues& sizes) {
     std::ranges::for_each(view.sizes, settle);
     std::ranges::for_each(view.strides, settle);
   });
-  if (Kernel* kernel = kernel_of(result)) *kernel = specialize(*kernel, sizes);
+  if (Kernel* kernel = code_of(result)) *kernel = specialize(*kernel, sizes);
   return result;
 }
 
@@ -170,7 +171,7 @@ std::ostream& operator<<(std::ostream& out, const Step& step) {
     });
     if (step.epilogue) out << "  then ";
   }
-  if (const Kernel* kernel = kernel_of(step)) out << *kernel;
+  if (const Kernel* kernel = code_of(step)) out << *kernel;
   return out;
 }
 

@@ -129,6 +129,9 @@ struct Step {
   std::string name = {};  // of the model's nodes: text for people, never for generated code
 };
 
+// The step's own kernel, or its epilogue, or its mask's code, or null.
+Kernel* code_of(Step& step);
+const Kernel* code_of(const Step& step);
 // "kernel", or the `kind` that its work declares.
 std::string_view kind_of(const Step& step);
 // The views of any step but a kernel: those that it reads, then those that it writes.
@@ -165,6 +168,8 @@ struct Target {
   std::function<bool(const Layer&)> wants_taps_outermost = {};
   // Whether attention in a half type runs on tensor cores, which take a mask as bits or as code.
   bool packs_masks = false;
+  // Whether memory is so much dearer than arithmetic that kernels repeat work to save a pass over it.
+  bool is_memory_bound = false;
 };
 
 }  // namespace kilnrt::kernel

@@ -13,13 +13,6 @@ using kernel::Kernel;
 using kernel::Step;
 using Role = kernel::Buffer::Role;
 
-// The step's own kernel, or its epilogue, or its mask's code, or null.
-auto* code_of(auto& step) {
-  if (auto* attention = std::get_if<kernel::Attention>(&step.work); attention && attention->mask_code)
-    return &*attention->mask_code;
-  return step.epilogue ? &*step.epilogue : std::get_if<Kernel>(&step.work);
-}
-
 auto work_without_code(Step step) {
   if (Kernel* code = code_of(step)) *code = {};
   return std::move(step.work);

@@ -145,13 +145,12 @@ bool can_run(const Problem& problem, const Sample& sample) {
     for (const Expr& size : view.sizes) index.push_back(Expr::variable(size));
     if (count_of(view.sizes) != 0) check(view.buffer, view.offset + dot(index, view.strides));
   }
-  if (const kernel::Kernel* code =
-          step.epilogue ? &*step.epilogue : std::get_if<kernel::Kernel>(&step.work)) {
+  if (const kernel::Kernel* code = code_of(step)) {
     for (const kernel::Node& node : code->nodes) {
       if (node.kind == kernel::Node::Kind::load && node.mask == kernel::none) check(node.buffer, node.index);
     }
     for (const kernel::Store& store : code->stores) {
-      if (store.mask == kernel::none) check(store.buffer, store.index);
+      if (store.mask == kernel::none && store.buffer != kernel::none) check(store.buffer, store.index);
     }
   }
   return fits;
