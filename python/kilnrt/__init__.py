@@ -7,6 +7,8 @@ from .core import hooks
 from .core.native import library
 from .engine import Engine, load, refit
 from .errors import Error, FallbackWarning, FormatError, InputError, UnsupportedError
+from .generation.compiler import compile_generator
+from .generation.generator import Generator
 from .moved import module_named as __getattr__  # noqa: F401
 from .targets import save_onnx, save_tensorrt
 
@@ -20,11 +22,13 @@ __all__ = [
     "Error",
     "FallbackWarning",
     "FormatError",
+    "Generator",
     "Input",
     "InputError",
     "UnsupportedError",
     "compare",
     "compile",
+    "compile_generator",
     "converter",
     "dtype",
     "dynamo",

@@ -12,6 +12,7 @@ from .core.marshalling import collect
 from .core.native import library
 from .core.session import Origin, Session, deserialize
 from .errors import InputError
+from .generation.generator import SETTINGS_METHOD, Generator
 
 
 class Step(NamedTuple):
@@ -139,15 +140,17 @@ def _unpickle(
     return Engine(deserialize(contents, device, lambda _: Origin(placement, specs)))
 
 
-def load(path: str | os.PathLike[str], device: Any = None, *, threads: int = 0) -> Engine:
+def load(path: str | os.PathLike[str], device: Any = None, *, threads: int = 0) -> Any:
     """Loads a .kiln file, or builds an engine from a .pt2 file. It needs no torch, and unpickles nothing.
 
     The default device is the one that a .kiln file was built for, if this machine has it; otherwise the
     first GPU, or else the CPU. An engine that chose its own device also takes torch tensors on the CPU.
+    The file of a generator gives a Generator.
     """
     options = native.options(arrays.device_named(device), threads=threads)
     handle = native.Handle(library.kilnrt_load, _encode_path(path), options)
-    return Engine(Session.first(handle, lambda _: Origin(Placement(takes_host=device is None))))
+    engine = Engine(Session.first(handle, lambda _: Origin(Placement(takes_host=device is None))))
+    return Generator(engine) if SETTINGS_METHOD in engine.methods else engine
 
 
 def _method(compiled: Any, name: str) -> Any:

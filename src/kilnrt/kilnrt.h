@@ -4,6 +4,7 @@
 #include "kilnrt/base/error.h"
 #include "kilnrt/base/hooks.h"
 #include "kilnrt/convert/registry.h"
+#include "kilnrt/generate/generator.h"
 #include "kilnrt/network/builder.h"
 #include "kilnrt/program/read.h"
 #include "kilnrt/runtime/describe.h"

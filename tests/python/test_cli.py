@@ -157,7 +157,7 @@ def test_failures_give_a_status_and_one_line(saved, tmp_path):
     cut.write_bytes(cut.read_bytes()[:-1])
     torch.export.save(torch.export.export(Call(torch.linalg.eigvalsh), (torch.eye(2),)), tmp_path / "odd.pt2")
     for arguments, status, cause in [
-        ([], 2, "expected build, run, bench or inspect"),
+        ([], 2, "expected build, run, bench, inspect or generate"),
         (["build", source], 2, "--output is required"),
         (["build", source, "-o", source], 1, "would replace the model"),
         (["build", source, "-o", out / "model.kiln"], 1, "cannot write"),

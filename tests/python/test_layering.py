@@ -25,8 +25,9 @@ BELOW = {
     "cuda": ["plan"],
     "runtime": ["convert", "cpu", "cuda"],
     "onnx": ["runtime"],
-    "capi": ["onnx"],
-    "cli": ["onnx"],
+    "generate": ["runtime"],
+    "capi": ["onnx", "generate"],
+    "cli": ["onnx", "generate"],
 }
 
 
@@ -52,6 +53,7 @@ RELEASED = {
     "base": "byte_source bytes dtype error expr hooks shape",
     "capi": "kilnrt",
     "convert": "call common composite convert device promote registry",
+    "generate": "generator",
     "network": "builder functions layers network",
     "plan": "backend",
     "program": "program read",

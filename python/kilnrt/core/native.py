@@ -93,6 +93,10 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "refit": [c_void_p, c_void_p, c_size_t],
     "read_state": [c_void_p, c_void_p, py_object],
     "reset_state": [c_void_p],
+    "generator_create": [c_void_p, c_void_p],
+    "generator_status": [c_void_p, c_void_p],
+    "generate": [c_void_p, c_void_p, c_void_p],
+    "next_token": [c_void_p, c_void_p],
     "program_borrow": [c_char_p, c_size_t, c_void_p, c_size_t, c_void_p],
     "build_methods": [c_void_p, c_void_p, c_size_t, c_void_p, c_void_p],
     "write_onnx": [c_void_p, c_char_p, c_char_p, c_void_p],
@@ -124,7 +128,8 @@ def _open() -> ctypes.CDLL:
     _offer_cuda_libraries()
     opened = ctypes.CDLL(str(Path(__file__).parents[1] / "lib" / "libkilnrt.so"))
     reraise = PYFUNCTYPE(c_int, c_int, py_object, py_object)(("kilnrt_python_reraise", opened))
-    for name, arguments in {**_FUNCTIONS, "engine_free": [c_void_p], "program_free": [c_void_p]}.items():
+    frees = {f"{kind}_free": [c_void_p] for kind in ("engine", "program", "generator", "generation")}
+    for name, arguments in {**_FUNCTIONS, **frees}.items():
         function = getattr(opened, f"kilnrt_{name}")
         function.argtypes, function.errcheck = arguments, reraise
     for function in (opened.kilnrt_last_error, opened.kilnrt_version, opened.kilnrt_method_name):
@@ -159,19 +164,20 @@ def check(status: int) -> None:
 
 
 class Handle:
-    """Owns the kilnrt_engine that `function` puts in its last argument, and passes for it in calls."""
+    """Owns the engine, or what else `free` frees, that `function` puts in its last argument."""
 
-    def __init__(self, function: Any, *arguments: Any, kept: Any = None) -> None:
+    def __init__(self, function: Any, *arguments: Any, kept: Any = None, free: Any = None) -> None:
         """`kept` holds memory that the engine reads, and is let go only after it."""
         made = c_void_p()
         # Not at exit, when a daemon thread may still be running it.
-        weakref.finalize(self, _free, made, kept).atexit = False
+        self.free = weakref.finalize(self, _free, free or library.kilnrt_engine_free, made, kept)
+        self.free.atexit = False
         check(function(*arguments, ctypes.byref(made)))
         self._as_parameter_, self.kept = made.value, kept
 
 
-def _free(engine: c_void_p, kept: Any) -> None:
-    library.kilnrt_engine_free(engine)
+def _free(function: Any, made: c_void_p, kept: Any) -> None:
+    function(made)
 
 
 def encode(name: Any, what: str) -> bytes:

@@ -4,14 +4,14 @@
 #include <cstring>
 
 #include "kilnrt/base/disk.h"
-#include "kilnrt/base/hooks.h"
-#include "kilnrt/capi/python.h"
+#include "kilnrt/capi/common.h"
 #include "kilnrt/onnx/export.h"
 #include "kilnrt/program/read.h"
 #include "kilnrt/runtime/describe.h"
 #include "kilnrt/runtime/file.h"
 
 using namespace kilnrt;
+using namespace kilnrt::capi;
 
 static_assert(static_cast<int>(DType::boolean) == KILNRT_BOOL &&
               static_cast<int>(DType::i64) == KILNRT_INT64 &&
@@ -43,45 +43,14 @@ struct kilnrt_engine {
 };
 
 namespace {
-
 thread_local std::string last_error;
+}  // namespace
+
+namespace kilnrt::capi {
 
 kilnrt_status failure(kilnrt_status status, const char* message) {
   last_error = message;
   return status;
-}
-
-// No exception may cross into C.
-template <typename Work>
-kilnrt_status guarded(const Work& work) noexcept {
-  try {
-    refuse_in_signal_handler();
-    work();
-    return KILNRT_OK;
-  } catch (const UnsupportedError& error) {
-    return failure(KILNRT_UNSUPPORTED_ERROR, error.what());
-  } catch (const InputError& error) {
-    return failure(KILNRT_INPUT_ERROR, error.what());
-  } catch (const FormatError& error) {
-    return failure(KILNRT_FORMAT_ERROR, error.what());
-  } catch (const Interrupted& error) {
-    return failure(KILNRT_INTERRUPTED, error.what());
-  } catch (const std::bad_alloc&) {
-    return failure(KILNRT_ERROR, "out of memory");
-  } catch (const std::exception& error) {
-    return failure(KILNRT_ERROR, error.what());
-  }
-}
-
-template <typename T>
-T* given(T* pointer, const char* name) {
-  if (pointer == nullptr) fail<InputError>("the argument '", name, "' is NULL");
-  return pointer;
-}
-
-template <typename T>
-std::span<T> given(T* items, size_t count, const char* name) {
-  return {count > 0 ? given(items, name) : nullptr, count};
 }
 
 Engine& engine_of(const kilnrt_engine* engine) { return *given(engine, "engine")->engine; }
@@ -94,6 +63,10 @@ TensorView view_of(const kilnrt_tensor& tensor) {
   require<InputError>(tensor.rank >= 0, "no tensor has rank ", tensor.rank);
   return {place_of(tensor), static_cast<DType>(tensor.dtype), given(tensor.shape, tensor.rank, "shape")};
 }
+
+}  // namespace kilnrt::capi
+
+namespace {
 
 kilnrt_tensor type_of(DType dtype, std::span<const int64_t> shape) {
   return {nullptr, shape.data(), static_cast<int32_t>(shape.size()), static_cast<int16_t>(dtype),

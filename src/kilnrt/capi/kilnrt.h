@@ -180,6 +180,43 @@ kilnrt_status kilnrt_refit(kilnrt_engine* engine, const kilnrt_weight* weights, 
 kilnrt_status kilnrt_read_state(const kilnrt_engine* engine, kilnrt_allocator allocate, void* user);
 kilnrt_status kilnrt_reset_state(kilnrt_engine* engine);
 
+/* --- Text generation
+ *
+ * Any number of threads may use a generator at once, and their requests share its steps. */
+
+typedef struct kilnrt_generator kilnrt_generator;
+typedef struct kilnrt_generation kilnrt_generation;
+
+/* Allocates a cache for an engine that Python's kilnrt.compile_generator built. The engine, the generator
+ * and its generations may be freed in any order. */
+kilnrt_status kilnrt_generator_create(const kilnrt_engine* engine, kilnrt_generator** generator);
+void kilnrt_generator_free(kilnrt_generator* generator);
+
+/* Start from `kilnrt_request request = {sizeof request};`. Later versions may add fields at the end. */
+typedef struct kilnrt_request {
+  size_t size;
+  const int64_t* prompt; /* for an encoder-decoder model, the encoder's input */
+  size_t prompt_length;
+  const kilnrt_tensor* features; /* in its place, for an encoder that takes float32; on the host */
+  int64_t max_new_tokens;
+  double temperature;         /* 0 is greedy */
+  int64_t top_k;              /* 0 keeps all */
+  double top_p;               /* 0 keeps all, as 1 does */
+  const uint64_t* seed;       /* NULL draws a new one */
+  const int64_t* stop_tokens; /* NULL for the model's */
+  size_t stop_token_count;
+} kilnrt_request;
+
+/* Queues a copy of the request. Steps are run by the threads that wait in kilnrt_next_token. */
+kilnrt_status kilnrt_generate(kilnrt_generator* generator, const kilnrt_request* request,
+                              kilnrt_generation** generation);
+/* Waits for a token. It is -1 after a stop token, max_new_tokens, or the generator's max_length. */
+kilnrt_status kilnrt_next_token(kilnrt_generation* generation, int64_t* token);
+/* Ends the request, and frees its pages. No call on this generation may be in progress. */
+void kilnrt_generation_free(kilnrt_generation* generation);
+/* A JSON object with the generator's limits and counters. */
+kilnrt_status kilnrt_generator_status(const kilnrt_generator* generator, const char** text);
+
 /* --- Programs in memory, for bindings */
 
 typedef struct kilnrt_program kilnrt_program;

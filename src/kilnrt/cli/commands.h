@@ -28,12 +28,18 @@ struct Arguments {
   int sessions = 0;    // if set, this many are also timed side by side
   int top = 20;
   std::string trace, dot, show, save;
+
+  std::vector<std::string> prompts;  // 1,2,3 or a .npy file
+  std::optional<std::string> stop_tokens;
+  int64_t max_new_tokens = 64, top_k = 0;
+  double temperature = 0, top_p = 1;
 };
 
 void build(const Arguments& arguments);
 void run(const Arguments& arguments);
 void bench(const Arguments& arguments);
 void inspect(const Arguments& arguments);
+void generate(const Arguments& arguments);
 
 // One line on the standard error, and an object on the standard output if JSON was asked for.
 void report_failure(const Arguments& arguments, std::string_view kind, const std::string& cause);

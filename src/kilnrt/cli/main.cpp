@@ -97,6 +97,16 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   command->add_option("--show", arguments.show, "Print one stage of the compiler in full")
       ->check(CLI::IsMember({"network", "optimized", "plan"}))
       ->excludes("--json");
+
+  command = add_command(app, arguments, "generate", "Continue prompts with a saved generator", generate);
+  command->add_option("PROMPT", arguments.prompts, "Token ids, as 1,2,3, or a .npy file of ids or features")
+      ->required();
+  command->add_option("-n,--max-new-tokens", arguments.max_new_tokens, "By default 64");
+  command->add_option("--temperature", arguments.temperature, "By default 0, which is greedy");
+  command->add_option("--top-k", arguments.top_k, "Draw from this many of the likeliest tokens");
+  command->add_option("--top-p", arguments.top_p, "Draw from the likeliest tokens that have this share");
+  command->add_option("--seed", arguments.seed, "Repeats the draws");
+  command->add_option("--stop-tokens", arguments.stop_tokens, "As 1,2,3, or none. By default the model's");
 }
 
 int dispatch(int argc, char** argv) {
@@ -117,8 +127,9 @@ int dispatch(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
     const bool has_command = !app.get_subcommands().empty();
-    return failure(usage_error, "UsageError",
-                   str(has_command ? error.what() : "expected build, run, bench or inspect", "; see --help"));
+    return failure(
+        usage_error, "UsageError",
+        str(has_command ? error.what() : "expected build, run, bench, inspect or generate", "; see --help"));
   } catch (const UnsupportedError& error) {
     return failure(unsupported_error, "UnsupportedError", error.what());
   } catch (const InputError& error) {

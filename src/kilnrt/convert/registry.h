@@ -54,6 +54,7 @@ Match find_converter(const std::string& target);
   X(normalization) \
   X(numbers) \
   X(padding) \
+  X(paged) \
   X(pointwise) \
   X(pooling) \
   X(products) \

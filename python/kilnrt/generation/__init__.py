@@ -1,0 +1,1 @@
+"""Text generation, as docs/generation.md describes it. Nothing here imports torch as it loads."""

@@ -1,0 +1,1 @@
+"""From a transformers model to the methods that src/kilnrt/generate runs."""
