@@ -55,6 +55,7 @@ class Call {
 
   Network& network() const { return *network_; }
   const aten::Node& node() const { return *node_; }
+  const aten::Graph& graph() const { return *graph_; }
   // "dim" of "aten.max.dim".
   std::string_view overload() const;
 

@@ -20,7 +20,9 @@ struct Port {
     // is an integer n, which the network takes as an empty u8 tensor of shape [n, 0].
     number,
     // Fixed when the model was exported: a call must pass the same value.
-    constant
+    constant,
+    // A complex tensor. The network's has a last axis more, with the real and the imaginary part.
+    complex
   };
   using Constant = std::variant<std::monostate /* None */, bool, int64_t, double, std::string>;
 

@@ -38,42 +38,4 @@ struct Match {
 
 Match find_converter(const std::string& target);
 
-// Each family is a file that defines `Rows <family>_converters()`.
-// clang-format off
-#define KILNRT_FAMILIES(X) \
-  X(activation) \
-  X(binary) \
-  X(contraction) \
-  X(control) \
-  X(creation) \
-  X(cumulative) \
-  X(group_norm) \
-  X(indexing) \
-  X(joining) \
-  X(loss) \
-  X(normalization) \
-  X(numbers) \
-  X(padding) \
-  X(paged) \
-  X(pointwise) \
-  X(pooling) \
-  X(products) \
-  X(random) \
-  X(rearrange) \
-  X(recurrent) \
-  X(reduction) \
-  X(resample) \
-  X(scatter) \
-  X(sequences) \
-  X(sorting) \
-  X(special) \
-  X(transformer) \
-  X(unary) \
-  X(views)
-// clang-format on
-
-#define KILNRT_DECLARE(family) Rows family##_converters();
-KILNRT_FAMILIES(KILNRT_DECLARE)
-#undef KILNRT_DECLARE
-
 }  // namespace kilnrt

@@ -102,7 +102,11 @@ Datum datum_of(const Argument& argument) {
 }
 
 Scope::Scope(const Scope& parent, Network& network)
-    : autocast(parent.autocast), conversion_(parent.conversion_), network_(network), sizes_(parent.sizes_) {}
+    : autocast(parent.autocast),
+      stays_float32(parent.stays_float32),
+      conversion_(parent.conversion_),
+      network_(network),
+      sizes_(parent.sizes_) {}
 
 Datum Scope::own(Value value, Layout layout) {
   Datum datum = value;
@@ -171,7 +175,8 @@ void Scope::observe(const Datum& datum) {
 Datum Scope::apply(const Row& row, const Call& call) const {
   if (call.node().target.starts_with("higher_order.")) return row.convert(call);
   if (autocast) return convert_autocast(row, call);
-  if (conversion_.options.precision) return convert_narrowed(row, call, *conversion_.options.precision);
+  if (conversion_.options.precision && !stays_float32 && !call.node().stays_float32)
+    return convert_narrowed(row, call, *conversion_.options.precision);
   return row.convert(call);
 }
 

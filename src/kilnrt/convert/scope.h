@@ -46,6 +46,7 @@ class Scope {
   }
 
   bool autocast = false;
+  bool stays_float32 = false;  // as in aten::Node
 
  private:
   using Names = std::unordered_map<std::string, Datum>;

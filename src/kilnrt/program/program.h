@@ -36,6 +36,7 @@ struct Argument {
   DType dtype = DType::f32;
   std::vector<Argument> items;
   std::shared_ptr<const Graph> graph;
+  bool is_complex = false;  // a number, as a list of its two parts; or a dtype, as that of each part
 };
 
 struct Node {
@@ -45,6 +46,7 @@ struct Node {
   // By their names in the operator's schema. Those left at their defaults may be missing.
   std::vector<std::pair<std::string, Argument>> arguments;
   std::vector<Argument> results;
+  bool stays_float32 = false;  // whatever precision is asked for
 };
 
 // What tracing recorded of a named value.
@@ -59,7 +61,8 @@ struct Meta {
   Size offset;
   Size value;               // of an integer
   std::string device;       // such as "cpu" or "cuda"
-  std::string unsupported;  // such as "dtype complex64", if no network can hold the tensor
+  std::string unsupported;  // such as "layout sparse_coo", if no network can hold the tensor
+  bool is_complex = false;  // if so, the rest describes torch.view_as_real of it
 };
 
 struct Graph {

@@ -274,6 +274,7 @@ class GraphReader {
     if (const Json& trace = optional(json.at("metadata"), "stack_trace"); trace.is_string()) {
       result.source = source_of(text(trace));
     }
+    result.stays_float32 = json.at("metadata").contains("stays_float32");
     // Older versions name only the results.
     if (const Json& name = optional(json, "name"); name.is_string()) {
       result.name = text(name);

@@ -23,7 +23,7 @@ Json describe_tensor(const std::string& name, const Type& type) {
 }
 
 Json describe_ports(const std::vector<Port>& ports) {
-  constexpr const char* kinds[] = {"tensor", "number", "constant"};
+  constexpr const char* kinds[] = {"tensor", "number", "constant", "complex"};
   Json list = Json::array();
   for (const Port& port : ports) {
     Json entry = {{"kind", kinds[static_cast<int>(port.kind)]}, {"name", port.name}};

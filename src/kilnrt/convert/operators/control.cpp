@@ -34,9 +34,13 @@ Datum region(const Call& c, size_t position) {
 Datum autocast_region(const Call& c) {
   constexpr size_t enabled = 2, graph = 4;
   Scope& scope = c.scope();
-  const bool outer = std::exchange(scope.autocast, scope.autocast || c.at(enabled).integer != 0);
+  const bool is_on = c.at(enabled).integer != 0;
+  const bool outer = std::exchange(scope.autocast, scope.autocast || is_on);
+  // Models turn autocast off around what a half type would spoil.
+  const bool stayed = std::exchange(scope.stays_float32, !is_on);
   Datum results = region(c, graph);
   scope.autocast = outer;
+  scope.stays_float32 = stayed;
   return results;
 }
 

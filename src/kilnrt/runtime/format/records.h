@@ -209,7 +209,8 @@ using Names = std::map<Enum, std::string_view>;
 
 inline const Names<Port::Kind>& names_of(Port::Kind /*any*/) {
   using enum Port::Kind;
-  static const Names<Port::Kind> names = {{tensor, "tensor"}, {number, "number"}, {constant, "constant"}};
+  static const Names<Port::Kind> names = {
+      {tensor, "tensor"}, {number, "number"}, {constant, "constant"}, {complex, "complex"}};
   return names;
 }
 
