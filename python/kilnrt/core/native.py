@@ -25,8 +25,20 @@ from typing import Any
 from ..errors import Error, FormatError, InputError, UnsupportedError
 
 # By their numbers in the C API. NumPy and PyTorch have the same names for them.
-DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
-ITEM_SIZES = dict(zip(DTYPES, (1, 1, 1, 2, 4, 8, 2, 2, 4, 8), strict=True))
+DTYPES: tuple[str, ...] = (
+    "bool",
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+)
+DTYPES += ("float8_e4m3fn", "float8_e5m2", "uint16", "uint32")
+ITEM_SIZES = dict(zip(DTYPES, (1, 1, 1, 2, 4, 8, 2, 2, 4, 8, 1, 1, 2, 4), strict=True))
 ON_HOST, ON_DEVICE = 0, 1
 
 

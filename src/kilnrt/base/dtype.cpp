@@ -6,6 +6,7 @@
 #include <limits>
 #include <ostream>
 
+#include "kilnrt/base/float8.h"
 #include "kilnrt/base/half.h"
 
 namespace kilnrt {
@@ -35,10 +36,12 @@ int size_of(DType type) { return facts_of(type).size; }
 std::ostream& operator<<(std::ostream& out, DType type) { return out << name_of(type); }
 
 Scalar Scalar::lowest(DType type) {
+  if (type == DType::f8e4m3) return -facts_of(type).largest;
   return kilnrt::is_float(type) ? Scalar(-infinity) : Scalar(facts_of(type).lowest);
 }
 
 Scalar Scalar::highest(DType type) {
+  if (type == DType::f8e4m3) return facts_of(type).largest;
   return kilnrt::is_float(type) ? Scalar(infinity) : Scalar(facts_of(type).highest);
 }
 
@@ -72,6 +75,14 @@ Scalar Scalar::read(DType type, const void* address) {
       return bf16_to_float(load<uint16_t>(address));
     case DType::f32:
       return load<float>(address);
+    case DType::f8e4m3:
+      return E4m3::decode(load<uint8_t>(address));
+    case DType::f8e5m2:
+      return E5m2::decode(load<uint8_t>(address));
+    case DType::u16:
+      return load<uint16_t>(address);
+    case DType::u32:
+      return int64_t{load<uint32_t>(address)};
     default:
       return load<double>(address);
   }
@@ -90,6 +101,10 @@ void Scalar::write(DType type, void* address) const {
       return store(address, single);
     case DType::f64:
       return store(address, as_double());
+    case DType::f8e4m3:
+      return store(address, static_cast<uint8_t>(E4m3::encode(single)));
+    case DType::f8e5m2:
+      return store(address, static_cast<uint8_t>(E5m2::encode(single)));
     default: {
       static_assert(std::endian::native == std::endian::little);
       const int64_t whole = as_int();

@@ -9,7 +9,7 @@
 
 namespace kilnrt {
 
-enum class DType : uint8_t { boolean, u8, i8, i16, i32, i64, f16, bf16, f32, f64 };
+enum class DType : uint8_t { boolean, u8, i8, i16, i32, i64, f16, bf16, f32, f64, f8e4m3, f8e5m2, u16, u32 };
 
 enum class TypeKind : uint8_t { boolean, integer, floating };
 
@@ -36,6 +36,10 @@ inline constexpr DTypeFacts dtype_facts[] = {
     {DType::bf16, "bfloat16", 2, TypeKind::floating, DType::f32, 0, 0, 0x1.fep127, 0x1p-126},
     {DType::f32, "float32", 4, TypeKind::floating, DType::f32, 0, 0, 0x1.fffffep127, 0x1p-126},
     {DType::f64, "float64", 8, TypeKind::floating, DType::f64, 0, 0, 0x1.fffffffffffffp1023, 0x1p-1022},
+    {DType::f8e4m3, "float8_e4m3fn", 1, TypeKind::floating, DType::f32, 0, 0, 448, 0x1p-6},
+    {DType::f8e5m2, "float8_e5m2", 1, TypeKind::floating, DType::f32, 0, 0, 57344, 0x1p-14},
+    {DType::u16, "uint16", 2, TypeKind::integer, DType::i32, 0, UINT16_MAX},
+    {DType::u32, "uint32", 4, TypeKind::integer, DType::i64, 0, UINT32_MAX},
 };
 
 constexpr const DTypeFacts& facts_of(DType type) { return dtype_facts[static_cast<int>(type)]; }
@@ -45,12 +49,14 @@ std::string_view name_of(DType type);
 int size_of(DType type);
 std::ostream& operator<<(std::ostream& out, DType type);
 
-// The type that arithmetic on `type` is done in: half types widen to f32, narrow integers to i32.
+// The type that arithmetic on `type` is done in: narrow floats widen to f32, narrow integers to i32 or i64.
 constexpr DType arithmetic_type(DType type) { return facts_of(type).arithmetic; }
 
 constexpr bool is_float(DType type) { return facts_of(type).kind == TypeKind::floating; }
 constexpr bool is_integer(DType type) { return facts_of(type).kind == TypeKind::integer; }
 constexpr bool is_half(DType type) { return is_float(type) && facts_of(type).size == 2; }
+constexpr bool is_float8(DType type) { return is_float(type) && facts_of(type).size == 1; }
+constexpr bool is_narrow_float(DType type) { return is_half(type) || is_float8(type); }
 constexpr bool is_narrow_integer(DType type) { return is_integer(type) && arithmetic_type(type) != type; }
 
 // One number. Booleans are the integers 0 and 1.
@@ -61,7 +67,7 @@ class Scalar {
   Scalar(int64_t value) : value_(value) {}
   Scalar(double value) : value_(value) {}
 
-  static Scalar lowest(DType type);  // minus infinity for floating types
+  static Scalar lowest(DType type);  // minus infinity for the types that have it
   static Scalar highest(DType type);
   static Scalar read(DType type, const void* address);
 

@@ -16,7 +16,9 @@ using namespace kilnrt::capi;
 static_assert(static_cast<int>(DType::boolean) == KILNRT_BOOL &&
               static_cast<int>(DType::i64) == KILNRT_INT64 &&
               static_cast<int>(DType::bf16) == KILNRT_BFLOAT16 &&
-              static_cast<int>(DType::f64) == KILNRT_FLOAT64);
+              static_cast<int>(DType::f64) == KILNRT_FLOAT64 &&
+              static_cast<int>(DType::f8e4m3) == KILNRT_FLOAT8_E4M3FN &&
+              static_cast<int>(DType::u32) == KILNRT_UINT32);
 
 struct kilnrt_program {
   Program program;
@@ -58,7 +60,7 @@ Engine& engine_of(const kilnrt_engine* engine) { return *given(engine, "engine")
 Place place_of(const kilnrt_tensor& tensor) { return {tensor.data, tensor.location == KILNRT_ON_HOST}; }
 
 TensorView view_of(const kilnrt_tensor& tensor) {
-  require<InputError>(tensor.dtype >= 0 && tensor.dtype <= KILNRT_FLOAT64, "no dtype has the number ",
+  require<InputError>(tensor.dtype >= 0 && tensor.dtype < std::ssize(dtype_facts), "no dtype has the number ",
                       tensor.dtype);
   require<InputError>(tensor.rank >= 0, "no tensor has rank ", tensor.rank);
   return {place_of(tensor), static_cast<DType>(tensor.dtype), given(tensor.shape, tensor.rank, "shape")};

@@ -52,7 +52,11 @@ enum {
   KILNRT_FLOAT16 = 6,
   KILNRT_BFLOAT16 = 7,
   KILNRT_FLOAT32 = 8,
-  KILNRT_FLOAT64 = 9
+  KILNRT_FLOAT64 = 9,
+  KILNRT_FLOAT8_E4M3FN = 10,
+  KILNRT_FLOAT8_E5M2 = 11,
+  KILNRT_UINT16 = 12,
+  KILNRT_UINT32 = 13
 };
 
 /* A GPU engine copies host memory in and out, and waits for results on the host. A page-locked input is

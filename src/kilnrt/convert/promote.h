@@ -17,7 +17,7 @@ DType floating_type(const Call& call, DType dtype);
 inline Value to_floating(const Call& call, Value x) { return cast(x, floating_type(call, x.dtype())); }
 
 // f32 for a half type; any other as it is.
-constexpr DType widened(DType dtype) { return is_half(dtype) ? DType::f32 : dtype; }
+constexpr DType widened(DType dtype) { return is_narrow_float(dtype) ? DType::f32 : dtype; }
 
 // An operand of arithmetic whose result is `dtype`, as widened(dtype). A tensor is rounded to `dtype`
 // on the way and a Python number is not, as in eager.

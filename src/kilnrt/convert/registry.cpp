@@ -29,6 +29,7 @@ namespace kilnrt {
   X(pointwise) \
   X(pooling) \
   X(products) \
+  X(quantization) \
   X(random) \
   X(rearrange) \
   X(recurrent) \

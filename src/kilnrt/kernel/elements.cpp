@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kilnrt/base/error.h"
+#include "kilnrt/network/builder.h"
 
 namespace kilnrt::kernel {
 namespace {
@@ -99,6 +100,7 @@ NodeId Elements::compute(Value x, const Shape& index, NodeId mask) {
   if (x.as<op::Reduce>()) return reduced(x, index, mask);
   if (x.as<op::Pool>()) return pooled(x, index, mask);
   if (x.as<op::Convolution>()) return convolved(x, index, mask);
+  if (x.as<op::Dequantize>()) return dequantized(x, index, mask);
   if (const auto* map = x.as<op::Map>()) {
     std::vector<NodeId> args;
     for (const Value operand : in) args.push_back(at(operand, index, mask));
@@ -130,6 +132,34 @@ NodeId Elements::compute(Value x, const Shape& index, NodeId mask) {
     require(x.as<op::Bind>() || x.as<op::Check>(), "a ", name_of(x->op), " layer has no scalar code");
   }
   return at(in[0], source, mask);
+}
+
+NodeId Elements::dequantized(Value x, const Shape& index, NodeId mask) {
+  const Values& in = x->inputs;
+  const auto block_of = [&](Value blocks) {
+    Shape source = index;
+    for (int i = 0; i < x.rank(); ++i) {
+      if (blocks.size(i) == x.size(i)) continue;
+      source[i] =
+          blocks.size(i) == 1 ? 0 : floordiv(index[i], max(floordiv(x.size(i), max(blocks.size(i), 1)), 1));
+    }
+    return at(blocks, source, mask);
+  };
+  const auto whole = [&](Fn fn, NodeId a, NodeId b) {
+    return code.map(fn, {code.cast(a, DType::i32), code.cast(b, DType::i32)}, DType::i32);
+  };
+  const auto real = [&](Fn fn, NodeId a, NodeId b) {
+    return code.map(fn, {code.cast(a, DType::f32), code.cast(b, DType::f32)}, DType::f32);
+  };
+  NodeId y = block_of(in[0]);
+  if (x.as<op::Dequantize>()->packed) {
+    y = whole(Fn::bit_and, whole(Fn::shr, y, code.index(mod(index.back(), 2) * 4)), code.index(15));
+    y = whole(Fn::sub, y, code.index(8));
+  }
+  if (in.size() == 3 && !is_float(in[2].dtype())) y = real(Fn::sub, y, block_of(in[2]));
+  if (literal_of(in[1]) != Scalar(1.0)) y = real(Fn::mul, y, block_of(in[1]));
+  if (in.size() == 3 && is_float(in[2].dtype())) y = real(Fn::add, y, block_of(in[2]));
+  return code.cast(y, x.dtype());
 }
 
 NodeId Elements::concatenated(Value x, const Shape& index, NodeId mask) {

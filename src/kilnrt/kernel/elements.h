@@ -26,6 +26,7 @@ class Elements {
 
  private:
   NodeId compute(Value x, const Shape& index, NodeId mask);
+  NodeId dequantized(Value x, const Shape& index, NodeId mask);
   NodeId concatenated(Value x, const Shape& index, NodeId mask);
   NodeId reduced(Value x, const Shape& index, NodeId mask);
   NodeId pooled(Value x, const Shape& index, NodeId mask);

@@ -5,7 +5,7 @@
 #include <limits>
 #include <utility>
 
-#include "kilnrt/network/builder.h"
+#include "kilnrt/network/quantized.h"
 #include "kilnrt/network/rewrite.h"
 
 namespace kilnrt::kernel {
@@ -195,7 +195,9 @@ bool stays_whole(const Layer& layer, const Target& target) {
   const Value value(&layer);
   const bool is_product = value.as<op::Matmul>() || value.as<op::Convolution>() || value.as<op::Attention>();
   const auto is_empty = [](Value x) { return count_of(x.shape()) == 0; };
-  return is_product && std::ranges::none_of(layer.inputs, is_empty) && target.keeps_whole(layer);
+  if (!is_product || std::ranges::any_of(layer.inputs, is_empty)) return false;
+  return is_narrow_product(layer) ? target.multiplies_narrow && target.multiplies_narrow(layer)
+                                  : target.keeps_whole(layer);
 }
 
 std::unique_ptr<Network> expand(const Network& network, const Target& target) {
@@ -206,7 +208,8 @@ std::unique_ptr<Network> expand(const Network& network, const Target& target) {
       const Value deeper = deepen_heads(*a, inputs);
       return stays_whole(*deeper, target) ? slice(deeper, 3, 0, old.size(3)) : expand_attention(*a, inputs);
     }
-    if (const auto* a = old.as<op::Convolution>(); a && !a->transposed && !target.keeps_whole(layer)) {
+    if (const auto* a = old.as<op::Convolution>();
+        a && !a->transposed && !is_narrow_product(layer) && !target.keeps_whole(layer)) {
       const Value padded = pad_beforehand(*a, inputs, old.shape());
       if (stays_whole(*padded, target)) return padded;
     }
@@ -228,7 +231,8 @@ std::unique_ptr<Network> expand(const Network& network, const Target& target) {
       return cast(on_rows(inputs[0], a->axis, [&](Value rows) { return scan(a->fn, rows, 1); }), old.dtype());
     }
     // Half types must accumulate in float32, and a GPU's atomics need whole words.
-    if (const auto* a = old.as<op::Scatter>(); a && a->combine && size_of(old.dtype()) < 4) {
+    if (const auto* a = old.as<op::Scatter>();
+        a && a->combine && (size_of(old.dtype()) < 4 || is_narrow_integer(old.dtype()))) {
       const Values indices(inputs.begin() + 3, inputs.end());
       return cast(
           scatter(at_least_a_word(inputs[0]), indices, at_least_a_word(inputs[1]), a->combine, inputs[2]),
@@ -239,10 +243,11 @@ std::unique_ptr<Network> expand(const Network& network, const Target& target) {
                      [&](Value rows) { return sort_positions(rows, 1, a->descending, old.size(a->axis)); });
     }
     if (const auto* a = old.as<op::Convolution>(); a && a->groups == 1 && !a->transposed) {
-      const int64_t multiple = std::max(target.pixel_bytes / size_of(old.dtype()), 1);
+      const int64_t multiple = std::max(target.pixel_bytes / size_of(inputs[0].dtype()), 1);
       const Expr& channels = inputs[0].size(1);
       if (channels.is_constant() && channels.value() % multiple != 0 && stays_whole(layer, target)) {
-        return widen_pixels(*a, inputs, old.shape(), multiple);
+        const Value wider = widen_pixels(*a, inputs, old.shape(), multiple);
+        return wider.network().add(wider->op, wider->inputs, layer.type);
       }
     }
     return Value();

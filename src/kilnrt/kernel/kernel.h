@@ -18,7 +18,7 @@ using BufferId = int;
 using NodeId = int;
 constexpr int none = -1;
 
-// Only loads, literals, casts and selects have half or narrow integer types; all other nodes compute
+// Only loads, literals, casts and selects have narrow float or integer types; all other nodes compute
 // in bool, i32, i64, f32 or f64. So a back end may hold every value in its arithmetic_type, and
 // treat a cast to a narrow type as rounding or wrapping.
 struct Node {

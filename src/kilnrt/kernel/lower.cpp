@@ -7,7 +7,9 @@
 #include "kilnrt/kernel/elements.h"
 #include "kilnrt/kernel/expand.h"
 #include "kilnrt/kernel/layout.h"
+#include "kilnrt/kernel/narrow.h"
 #include "kilnrt/kernel/placement.h"
+#include "kilnrt/network/quantized.h"
 #include "kilnrt/network/rewrite.h"
 
 namespace kilnrt::kernel {
@@ -24,6 +26,11 @@ DType narrowest_type(Value x) {
   const bool is_cast = x.as<op::Map>() && x.as<op::Map>()->fn == Fn::cast;
   return is_cast && x.dtype() == DType::f32 && is_half(x->inputs[0].dtype()) ? x->inputs[0].dtype()
                                                                              : x.dtype();
+}
+
+bool is_dequantized(Value x) {
+  while (x.as<op::Map>() || x.as<op::Permute>() || x.as<op::Reshape>() || x.as<op::Slice>()) x = x->inputs[0];
+  return x.as<op::Dequantize>() != nullptr;
 }
 
 class Lowering {
@@ -227,8 +234,15 @@ class Lowering {
       step.work = Convolution{
           *convolution,  dense_operand(in[0], order), dense_operand(in[1], weight_order), bias, product,
           taps_outermost};
+    } else if (const Value weights = narrow_weights_of(*x, target_)) {
+      Matmul matmul{.a = operand(in[0], x.dtype(), order, is_matrix), .bias = bias, .out = product};
+      set_narrow_weights(matmul, weights,
+                         [&](Value part, const Axes& in_order) { return dense_operand(part, in_order); });
+      step.work = matmul;
     } else {
-      const bool along_k = target_.weights_along_k && placements_[in[1]->id].constant;
+      const bool is_narrow = is_narrow_product(*x);
+      const bool is_weight = placements_[in[1]->id].constant || is_dequantized(in[1]);
+      const bool along_k = is_narrow || (target_.weights_along_k && is_weight);
       Axes b_order = order;
       if (along_k) std::swap(b_order[x.rank() - 1], b_order[x.rank() - 2]);
       const auto suits_b = [&](const View& b) {
@@ -236,8 +250,11 @@ class Lowering {
       };
       const bool are_alike = !bias && narrowest_type(in[0]) == narrowest_type(in[1]);
       const DType dtype = are_alike ? narrowest_type(in[0]) : x.dtype();
-      step.work = Matmul{operand(in[0], dtype, order, is_matrix), operand(in[1], dtype, b_order, suits_b),
-                         bias, product};
+      const auto suits_a = [&](const View& a) {
+        return is_matrix(a) && (!is_narrow || last_axis_is_dense(a));
+      };
+      step.work = Matmul{operand(in[0], is_narrow ? in[0].dtype() : dtype, order, suits_a),
+                         operand(in[1], is_narrow ? in[1].dtype() : dtype, b_order, suits_b), bias, product};
     }
     append(std::move(step), result.buffer);
     return result;

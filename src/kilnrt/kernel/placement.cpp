@@ -22,7 +22,8 @@ bool is(Value x) {
 bool is_transparent(Value x) {
   const auto* map = x.as<op::Map>();
   if (map && map->fn == Fn::cast) return size_of(x.dtype()) > size_of(x->inputs[0].dtype());
-  return is<op::Reshape, op::Permute, op::Slice, op::Broadcast, op::Pad, op::Bind, op::Check>(x);
+  return is<op::Reshape, op::Permute, op::Slice, op::Broadcast, op::Pad, op::Bind, op::Check, op::Dequantize>(
+      x);
 }
 
 bool is_simple(Value x) {
@@ -35,7 +36,7 @@ bool is_simple(Value x) {
 bool rereads(Value user, size_t i, const Target& target) {
   if (is<op::Broadcast>(user)) return count_of(user.shape()) != count_of(user->inputs[0].shape());
   if (is<op::Convolution>(user)) return !stays_whole(*user, target);
-  if (is<op::Pad>(user)) return i == 1;
+  if (is<op::Pad, op::Dequantize>(user)) return i >= 1;
   if (is<op::Gather>(user))
     return !provably_at_most(count_of(user.shape()), count_of(user->inputs[i].shape()));
   const auto* pool = user.as<op::Pool>();

@@ -49,13 +49,26 @@ struct View {
 // One of the last two axes of `a`, and of `b`, has stride 1, and the other is not broadcast. So have
 // the bias and the last axis of `out`. K is at least 1 unless it is symbolic. Without a bias, `out` may be
 // float32 where `a` and `b` have a half type.
+//
+// In a narrow product (Target::multiplies_narrow), K is innermost in both operands.
 struct Matmul {
   View a, b;
   std::optional<View> bias;
   View out;
 
+  // Narrow weights (Target::reads_narrow_weights): the rank is 2, and `b` is int8 or float8, dense with K
+  // innermost. It stands for (b - zero) * scale + offset, in a's type. These three are dense as [groups, N],
+  // for equal runs of K. `zero` is int8, and `offset` has the scale's type. Either needs a scale, and
+  // excludes the other.
+  std::optional<View> scale = {}, zero = {}, offset = {};
+  bool packed = false;  // `b` is uint8 [K / 2, N] instead, as op::Dequantize describes
+
+  bool has_narrow_weights() const { return size_of(b.dtype) < size_of(a.dtype); }
+
   static constexpr std::string_view kind = "matmul";
-  static auto reads(auto& self) { return std::tie(self.a, self.b, self.bias); }
+  static auto reads(auto& self) {
+    return std::tie(self.a, self.b, self.bias, self.scale, self.zero, self.offset);
+  }
   static auto writes(auto& self) { return std::tie(self.out); }
   bool operator==(const Matmul&) const = default;
 };
@@ -170,6 +183,11 @@ struct Target {
   bool packs_masks = false;
   // Whether memory is so much dearer than arithmetic that kernels repeat work to save a pass over it.
   bool is_memory_bound = false;
+  // As `keeps_whole`, which is not asked, for a narrow product. Where there is no such step, it is widened.
+  std::function<bool(const Layer&)> multiplies_narrow = {};
+  // Whether it takes this step, whose views have no buffers yet. If not, the weights are widened on each
+  // call.
+  std::function<bool(const Matmul&)> reads_narrow_weights = {};
 };
 
 }  // namespace kilnrt::kernel

@@ -128,7 +128,7 @@ Value bitcast(Value x, DType to) {
   return x.dtype() == to ? x : x.network().add(op::Map{Fn::bitcast}, {x}, {to, x.shape()});
 }
 
-Value widen(Value x) { return is_half(x.dtype()) ? cast(x, DType::f32) : x; }
+Value widen(Value x) { return is_narrow_float(x.dtype()) ? cast(x, DType::f32) : x; }
 
 int wrap_axis(int64_t axis, int rank) {
   require(axis >= -rank && axis < rank, "axis ", axis, " is out of range for rank ", rank);

@@ -29,7 +29,7 @@ Shape broadcast_shapes(const Shape& a, const Shape& b);
 Value map(Fn fn, Values operands);
 Value cast(Value x, DType to);
 Value bitcast(Value x, DType to);
-// Half types as f32; any other type as it is.
+// Half and float8 types as f32; any other type as it is.
 Value widen(Value x);
 
 // A value, or a number that takes the type of the value beside it.

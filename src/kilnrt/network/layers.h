@@ -174,7 +174,33 @@ struct Normalization {
   bool operator==(const Normalization&) const = default;
 };
 
+// --- Quantisation
+//
+// The parameters have the first input's rank, and share a shape. Each of their sizes divides the result's,
+// and an element serves a block of neighbours: a whole tensor, a channel or a group. Arithmetic is in
+// float32.
+
+// (x, factor, optional integer zero) to int8, uint8 or float8: x times the factor, or over it; rounded to
+// even if the result is an integer; plus the zero; clamped. As an integer, NaN is 0.
+struct Quantize {
+  double lowest, highest;
+  bool divides;
+  bool operator==(const Quantize&) const = default;
+};
+
+// (q, scale, optional zero) from int8, uint8 or float8: (q - zero) * scale if the zero is an integer, and
+// q * scale + zero if it is floating. It is never folded, so weights stay narrow.
+struct Dequantize {
+  // Whether a uint8 holds two neighbours on the last axis, the first in its low bits. Each is 8 more than its
+  // q.
+  bool packed = false;
+  bool operator==(const Dequantize&) const = default;
+};
+
 // --- Products
+//
+// The operands of a Matmul or a Convolution have the result's type. Or else the product is narrow: it has no
+// bias, and sums int8 operands in int32, or float8 ones in float32.
 
 // (a[B..., M, K], b[B..., K, N], optional bias[N]). The bias is added before rounding.
 struct Matmul {
@@ -246,7 +272,7 @@ using Op = std::variant<op::Input, op::Constant, op::State, op::Literal, op::Siz
                         op::Map, op::Reshape, op::Permute, op::Slice, op::Broadcast, op::Pad, op::Concat,
                         op::Gather, op::Scatter, op::Reduce, op::Scan, op::Sort, op::Pool, op::Softmax,
                         op::Normalization, op::Matmul, op::Convolution, op::Attention, op::Bind, op::Check,
-                        op::If, op::While, op::Result>;
+                        op::If, op::While, op::Result, op::Quantize, op::Dequantize>;
 
 std::string_view name_of(const Op& op);
 

@@ -42,6 +42,10 @@ struct Attributes {
   std::string operator()(const op::Attention& a) const {
     return str(" ", a.scale, a.causal ? " causal" : "");
   }
+  std::string operator()(const op::Quantize& a) const {
+    return str(a.divides ? " over" : " times", " within ", a.lowest, " and ", a.highest);
+  }
+  std::string operator()(const op::Dequantize& a) const { return a.packed ? " packed" : ""; }
   std::string operator()(const op::Bind& a) const { return str(" ", a.symbol); }
   std::string operator()(const op::Check& a) const { return str(" ", std::quoted(a.message)); }
   std::string operator()(const op::Result& a) const { return str(" ", a.index); }
@@ -73,10 +77,10 @@ std::string names_of(const Values& values) {
 
 std::string_view name_of(const Op& op) {
   constexpr std::string_view names[] = {
-      "input",     "constant", "state", "literal",   "size",    "iota",          "seed",   "map",
-      "reshape",   "permute",  "slice", "broadcast", "pad",     "concat",        "gather", "scatter",
-      "reduce",    "scan",     "sort",  "pool",      "softmax", "normalization", "matmul", "convolution",
-      "attention", "bind",     "check", "if",        "while",   "result"};
+      "input",     "constant", "state", "literal",   "size",    "iota",          "seed",     "map",
+      "reshape",   "permute",  "slice", "broadcast", "pad",     "concat",        "gather",   "scatter",
+      "reduce",    "scan",     "sort",  "pool",      "softmax", "normalization", "matmul",   "convolution",
+      "attention", "bind",     "check", "if",        "while",   "result",        "quantize", "dequantize"};
   static_assert(std::size(names) == std::variant_size_v<Op>);
   return names[op.index()];
 }

@@ -60,8 +60,8 @@ std::vector<bool> constant_layers(const Network& network) {
     const Value x(&layer);
     const bool fixed_source = x.as<op::Constant>() || x.as<op::Literal>() || x.as<op::Iota>();
     const bool needs_host = x.as<op::If>() || x.as<op::While>();
-    constant[layer.id] = (fixed_source || !layer.inputs.empty()) && !needs_host && is_static(x.shape()) &&
-                         !has_symbolic_attribute(x) &&
+    constant[layer.id] = (fixed_source || !layer.inputs.empty()) && !needs_host && !x.as<op::Dequantize>() &&
+                         is_static(x.shape()) && !has_symbolic_attribute(x) &&
                          std::ranges::all_of(layer.inputs, [&](Value input) { return constant[input->id]; });
   }
   return constant;

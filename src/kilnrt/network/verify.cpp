@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "kilnrt/base/error.h"
-#include "kilnrt/network/network.h"
+#include "kilnrt/network/quantized.h"
 
 namespace kilnrt {
 namespace {
@@ -72,6 +72,26 @@ class Verifier {
   void bias(const Expr& size) const {
     if (in_.size() == 3) same(in_[2].shape(), {size});
   }
+  void product_types() const {
+    inputs(2, 3);
+    folds(Fn::add);
+    if (!is_narrow_product(layer_)) return own_type(0, in_.size());
+    expect(in_.size() == 2 && accumulator_of(in_[1].dtype()) == dtype_, "the dtypes differ");
+  }
+  void quantization(DType wide, DType narrow) const {
+    inputs(2, 3);
+    const auto is_single = [](DType dtype) { return arithmetic_type(dtype) == DType::f32; };
+    expect(is_single(wide) && is_single(in_[1].dtype()) && size_of(narrow) == 1 && narrow != DType::boolean,
+           "a dtype is wrong");
+    expect(in_[1].rank() == rank(), "the ranks differ");
+    for (int i = 0; i < rank(); ++i) {
+      const Expr& blocks = in_[1].size(i);
+      if (blocks == shape_[i]) continue;
+      holds(less(0, blocks), "there are no blocks");
+      holds(equal(mod(shape_[i], max(blocks, 1)), 0), "the blocks do not divide the sizes");
+    }
+    if (in_.size() == 3) same(in_[2].shape(), in_[1].shape());
+  }
   // The shape that the indices from input `first` on pick out of input 0.
   Shape indexed(size_t first) const {
     const auto count = std::ssize(in_) - static_cast<int>(first);
@@ -112,7 +132,8 @@ class Verifier {
       same(in_[i].shape(), shape_);
     }
     if (a.fn == Fn::bitcast) {
-      expect(size_of(dtype_) == size_of(operand) && size_of(operand) >= 4,
+      expect(size_of(dtype_) == size_of(operand) && arithmetic_type(operand) == operand &&
+                 arithmetic_type(dtype_) == dtype_ && size_of(operand) >= 4,
              "the widths must be 32 or 64 bits");
     } else if (a.fn != Fn::cast) {
       expect(dtype_ == (is_comparison(a.fn) ? DType::boolean : operand), "the result's dtype is wrong");
@@ -238,10 +259,28 @@ class Verifier {
     expect(is_float(dtype_), "the dtype is not floating");
   }
 
-  void check(const op::Matmul& /*a*/) const {
+  void check(const op::Quantize& a) const {
     inputs(2, 3);
-    own_type(0, in_.size());
-    folds(Fn::add);
+    quantization(in_[0].dtype(), dtype_);
+    same(in_[0].shape(), shape_);
+    expect(in_.size() == 2 || (is_integer(in_[2].dtype()) && is_integer(dtype_)),
+           "the zero is not an integer");
+    const auto fits = [&](double bound) { return Scalar(bound).to(dtype_).as_double() == bound; };
+    expect(a.lowest <= a.highest && fits(a.lowest) && fits(a.highest), "the bounds do not suit the dtype");
+  }
+
+  void check(const op::Dequantize& a) const {
+    inputs(2, 3);
+    quantization(dtype_, in_[0].dtype());
+    Shape shape = in_[0].shape();
+    expect(!a.packed || (in_[0].dtype() == DType::u8 && !shape.empty()),
+           "only an axis of uint8 can be packed");
+    if (a.packed) shape.back() = shape.back() * 2;
+    same(shape, shape_);
+  }
+
+  void check(const op::Matmul& /*a*/) const {
+    product_types();
     expect(rank() >= 2 && in_[0].rank() == rank(), "a rank is wrong");
     Shape left = shape_;
     Shape right = shape_;
@@ -252,9 +291,7 @@ class Verifier {
   }
 
   void check(const op::Convolution& a) const {
-    inputs(2, 3);
-    own_type(0, in_.size());
-    folds(Fn::add);
+    product_types();
     const Value x = in_[0];
     const Value weight = in_[1];
     expect(rank() == std::ssize(a.windows) + 2 && x.rank() == rank() && weight.rank() == rank(),

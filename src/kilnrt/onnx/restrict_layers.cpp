@@ -2,8 +2,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kilnrt/base/error.h"
 #include "kilnrt/kernel/expand.h"
-#include "kilnrt/network/builder.h"
+#include "kilnrt/network/quantized.h"
 #include "kilnrt/network/rewrite.h"
 #include "kilnrt/onnx/restrict.h"
 #include "kilnrt/optimize/passes.h"
@@ -157,6 +158,9 @@ Value restrict_slice(const op::Slice& a, Value x, const Shape& result) {
 
 Value restrict_layer(Network& /*into*/, const Layer& layer, const Values& in) {
   const Value old(&layer);
+  if (const auto* a = old.as<op::Dequantize>()) return expand_dequantize(*a, in, old.dtype());
+  if (is_narrow_product(layer))
+    fail<UnsupportedError>("TensorRT has no product of ", in[0].dtype(), " without scales");
   if (const auto* a = old.as<op::Attention>()) return restrict_attention(*a, in);
   if (const auto* a = old.as<op::Normalization>()) return restrict_normalization(*a, in[0]);
   if (const auto* a = old.as<op::Pool>()) return restrict_pool(*a, in[0], old.shape());

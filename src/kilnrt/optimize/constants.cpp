@@ -61,7 +61,7 @@ float (*scalar_function(Fn fn))(float, float) {
 }
 
 std::optional<Floats> evaluate(Value x, int depth) {
-  if (!is_float(x.dtype()) || arithmetic_type(x.dtype()) != DType::f32) return {};
+  if (!is_half(x.dtype()) && x.dtype() != DType::f32) return {};
   if (!is_static(x.shape()) || depth > most_depth) return {};
   if (const auto number = literal_of(x))
     return Floats(count_of(x.shape()).value(), static_cast<float>(number->as_double()));

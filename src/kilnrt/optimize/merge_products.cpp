@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <set>
 
-#include "kilnrt/network/builder.h"
+#include "kilnrt/network/quantized.h"
 #include "kilnrt/network/rewrite.h"
 #include "kilnrt/optimize/passes.h"
 
@@ -59,7 +59,7 @@ std::unique_ptr<Network> merge_products(const Network& network) {
   const std::vector<bool> constant = constant_layers(network);
   const std::vector<Values> users = users_of(network);
   const auto is_projection = [&](Value x) {
-    return x.as<op::Matmul>() && x.rank() == 2 && !constant[x->inputs[0]->id] &&
+    return x.as<op::Matmul>() && x.rank() == 2 && !is_narrow_product(*x) && !constant[x->inputs[0]->id] &&
            std::all_of(x->inputs.begin() + 1, x->inputs.end(),
                        [&](Value w) { return constant[w->id] && is_weight(w) && users[w->id].size() == 1; });
   };

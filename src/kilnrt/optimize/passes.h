@@ -8,6 +8,9 @@ namespace kilnrt::passes {
 // Local rules: work is done before a broadcast, identities go, and attention shares repeated heads.
 std::unique_ptr<Network> simplify(const Network& network);
 
+// A narrow weight that is cast and scaled becomes a Dequantize, and zero points that are all 0 go.
+std::unique_ptr<Network> keep_narrow(const Network& network);
+
 // A constant scale and shift of each channel after a convolution, as in batch norm, joins its weights
 // if they stay within their type's range.
 std::unique_ptr<Network> fold_scales(const Network& network);

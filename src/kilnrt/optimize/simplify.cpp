@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "kilnrt/network/builder.h"
+#include "kilnrt/network/quantized.h"
 #include "kilnrt/network/rewrite.h"
 #include "kilnrt/optimize/passes.h"
 
@@ -72,7 +72,7 @@ std::unique_ptr<Network> simplify(const Network& network) {
     const Value old(&layer);
     if (const auto* map = old.as<op::Map>()) return simplify_map(map->fn, in, layer.type);
     if (const auto* attributes = old.as<op::Attention>()) return simplify_attention(*attributes, in);
-    if (old.as<op::Matmul>()) return simplify_matmul(in, old.shape());
+    if (old.as<op::Matmul>() && !is_narrow_product(layer)) return simplify_matmul(in, old.shape());
     if (old.as<op::Broadcast>()) return broadcast(in[0], old.shape());
     if (old.as<op::Reshape>()) return reshape(in[0], old.shape());
     return Value();

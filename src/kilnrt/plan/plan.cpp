@@ -5,6 +5,7 @@
 #include "kilnrt/base/error.h"
 #include "kilnrt/kernel/expand.h"
 #include "kilnrt/kernel/fuse.h"
+#include "kilnrt/kernel/narrow.h"
 #include "kilnrt/kernel/recognize.h"
 
 namespace kilnrt {
@@ -85,7 +86,8 @@ Plan plan_expanded(const Network& network, const kernel::Target& target) {
 }  // namespace
 
 Plan make_plan(const Network& network, const kernel::Target& target) {
-  return plan_expanded(*expand(*recognize_attention(network, target), target), target);
+  return plan_expanded(*expand(*recognize_attention(*narrow_products(network, target), target), target),
+                       target);
 }
 
 std::ostream& operator<<(std::ostream& out, const Plan& plan) {

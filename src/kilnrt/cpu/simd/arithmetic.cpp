@@ -208,15 +208,13 @@ Primitive find_fold(Fn fn, DType type, bool rows) {
 
 Primitive find_map(Fn fn, DType type) {
   if (type == DType::boolean && fn == Fn::bit_not) return map_vectors<deny, 1, int32_t>;
-  switch (type) {
-    case DType::f16:
-    case DType::bf16:
+  switch (arithmetic_type(type)) {
     case DType::f32:
       return typed_map<float>(fn, DType::f32);
     case DType::f64:
       return typed_map<double>(fn, type);
     case DType::i64:
-      return typed_map<int64_t>(fn, type);
+      return typed_map<int64_t>(fn, DType::i64);
     default:
       return typed_map<int32_t>(fn, DType::i32);
   }

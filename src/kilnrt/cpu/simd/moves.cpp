@@ -1,4 +1,5 @@
 // Copies, transposes and conversions.
+#include "kilnrt/base/float8.h"
 #include "kilnrt/base/half.h"
 #include "kilnrt/cpu/simd/vector.h"
 
@@ -45,6 +46,13 @@ constexpr auto to_f16 = [](Floats x) {
   return Halves{float_to_f16(x[0]), float_to_f16(x[1]), float_to_f16(x[2]), float_to_f16(x[3])};
 };
 #endif
+
+template <int digits>
+constexpr auto from_float8 =
+    [](Vector<uint8_t, lanes> x) { return Float8<digits, Floats, Words>::decode(convert_to<uint32_t>(x)); };
+template <int digits>
+constexpr auto to_float8 =
+    [](Floats x) { return convert_to<uint8_t>(Float8<digits, Floats, Words>::encode(x)); };
 
 template <typename To, typename From>
 constexpr Primitive conversion = map_vectors<converted<To>, 1, To, From>;
@@ -197,7 +205,14 @@ Primitive find_convert(DType from, DType to) {
     case DType::i8:
       return conversion<uint8_t, int32_t>;
     case DType::i16:
+    case DType::u16:
       return conversion<int16_t, int32_t>;
+    case DType::u32:
+      return conversion<int32_t, int64_t>;
+    case DType::f8e4m3:
+      return map_vectors<to_float8<3>, 1, uint8_t, float>;
+    case DType::f8e5m2:
+      return map_vectors<to_float8<2>, 1, uint8_t, float>;
     case DType::f16:
       return map_vectors<to_f16, 1, uint16_t, float>;
     case DType::bf16:
@@ -213,6 +228,14 @@ Primitive find_convert(DType from, DType to) {
       return conversion<int32_t, int8_t>;
     case DType::i16:
       return conversion<int32_t, int16_t>;
+    case DType::u16:
+      return conversion<int32_t, uint16_t>;
+    case DType::u32:
+      return conversion<int64_t, uint32_t>;
+    case DType::f8e4m3:
+      return map_vectors<from_float8<3>, 1, float, uint8_t>;
+    case DType::f8e5m2:
+      return map_vectors<from_float8<2>, 1, float, uint8_t>;
     case DType::f16:
       return map_vectors<from_f16, 1, float, uint16_t>;
     case DType::bf16:

@@ -1,4 +1,5 @@
 // Loads and stores of tiles.
+#include "kilnrt/base/error.h"
 #include "kilnrt/base/half.h"
 #include "kilnrt/cpu/combine.h"
 #include "kilnrt/cpu/tile/program.h"
@@ -175,6 +176,8 @@ void merge(const Region& region, const Tile& value, Fn fn, DType dtype) {
       return merge<float>(region, value, fn);
     case DType::f64:
       return merge<double>(region, value, fn);
+    default:
+      fail("cannot merge into ", dtype);
   }
 }
 

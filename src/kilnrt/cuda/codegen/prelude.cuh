@@ -10,6 +10,13 @@ struct bf16 {
   unsigned short bits;
 };
 
+template <int DIGITS>
+struct Float8 {
+  unsigned char bits;
+};
+using e4m3 = Float8<3>;
+using e5m2 = Float8<2>;
+
 template <typename To, typename From>
 DEVICE To bit_cast(const From& from) {
   To to;
@@ -25,6 +32,13 @@ DEVICE T widen(T x) {
 }
 DEVICE float widen(f16 x) { return f16_to_float(x.bits); }
 DEVICE float widen(bf16 x) { return bit_cast<float>((unsigned)x.bits << 16); }
+DEVICE float widen(e5m2 x) { return f16_to_float((unsigned short)(x.bits << 8)); }
+DEVICE float widen(e4m3 x) {
+  const int magnitude = x.bits & 0x7f;
+  return f16_to_float(
+             (unsigned short)((magnitude == 0x7f ? 0x7e00 : magnitude << 7) | (x.bits & 0x80) << 8)) *
+         256;
+}
 
 template <typename T, typename From>
 DEVICE void narrow(T& to, From x) {
@@ -32,6 +46,30 @@ DEVICE void narrow(T& to, From x) {
 }
 DEVICE void narrow(f16& to, float x) { to.bits = (unsigned short)floats_to_f16(x, 0); }
 DEVICE void narrow(bf16& to, float x) { to.bits = (unsigned short)floats_to_bf16(x, 0); }
+
+// Past the largest number, e4m3 gives NaN and e5m2 infinity. The instructions would stop at it.
+template <int DIGITS>
+DEVICE void narrow(Float8<DIGITS>& to, float x) {
+  const unsigned bits = bit_cast<unsigned>(x), sign = bits >> 24 & 0x80;
+#if __CUDA_ARCH__ >= 890
+  unsigned short within;
+  if constexpr (DIGITS == 3) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(within) : "f"(x));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(within) : "f"(x));
+  }
+#else
+  constexpr unsigned bias = (1 << (6 - DIGITS)) - 1, dropped = 23 - DIGITS;
+  constexpr unsigned rebase = (127 - bias) << 23, ruler = (128 - bias + dropped) << 23;
+  const unsigned magnitude = bits & 0x7fffffff;
+  const unsigned normal =
+      (magnitude - rebase + (1 << (dropped - 1)) - 1 + (magnitude >> dropped & 1)) >> dropped;
+  const unsigned tiny = bit_cast<unsigned>(fabsf(x) + bit_cast<float>(ruler)) - ruler;
+  const unsigned within = sign | (x != x ? 0x7f : magnitude < rebase + (1 << 23) ? tiny : normal);
+#endif
+  const bool overflows = DIGITS == 3 ? fabsf(x) > 464 : fabsf(x) >= 61440;
+  to.bits = (unsigned char)(!overflows ? within : DIGITS == 3 ? 0x7f : sign | 0x7c);
+}
 
 template <typename T>
 DEVICE float rounded(float x) {

@@ -106,7 +106,7 @@ std::string ScalarWriter::map_formula(const Node& node) {
   if (node.fn == Fn::select) return str(a, " ? ", values_[node.args[1]], " : ", b);
   if (node.fn == Fn::bitcast) return str("bit_cast<", held_type(node.dtype), ">(", a, ")");
   if (node.fn == Fn::cast) {
-    if (is_half(node.dtype)) return str("rounded<", stored_type(node.dtype), ">((float)", a, ")");
+    if (is_narrow_float(node.dtype)) return str("rounded<", stored_type(node.dtype), ">((float)", a, ")");
     return str("(", stored_type(node.dtype), ")", is_float(from) && is_integer(node.dtype) ? "(i64)" : "", a);
   }
   if (is_sigmoid_division(kernel_, node)) return str("quotient_of(", a, ", ", b, ")");
@@ -257,7 +257,7 @@ void ScalarWriter::store(const kernel::Store& store) {
   for (const NodeId operand : operands) compute(operand);
   const Node& node = kernel_.nodes[store.value];
   // Storing rounds, so a rounding just before it need not be done twice.
-  const bool rounds = node.kind == Kind::map && node.fn == Fn::cast && is_half(node.dtype) &&
+  const bool rounds = node.kind == Kind::map && node.fn == Fn::cast && is_narrow_float(node.dtype) &&
                       !store.combine && kernel_.nodes[node.args[0]].dtype == DType::f32 &&
                       is_known(node.args[0]);
   const std::string& element = values_[rounds ? node.args[0] : store.value];

@@ -22,11 +22,20 @@ std::string_view device_file(std::string_view name) {
 }
 
 const char* stored_type(DType dtype) {
-  static const std::map<DType, const char*> types = {{DType::boolean, "bool"},   {DType::u8, "unsigned char"},
-                                                     {DType::i8, "signed char"}, {DType::i16, "short"},
-                                                     {DType::i32, "int"},        {DType::i64, "i64"},
-                                                     {DType::f16, "f16"},        {DType::bf16, "bf16"},
-                                                     {DType::f32, "float"},      {DType::f64, "double"}};
+  static const std::map<DType, const char*> types = {{DType::boolean, "bool"},
+                                                     {DType::u8, "unsigned char"},
+                                                     {DType::i8, "signed char"},
+                                                     {DType::i16, "short"},
+                                                     {DType::i32, "int"},
+                                                     {DType::i64, "i64"},
+                                                     {DType::f16, "f16"},
+                                                     {DType::bf16, "bf16"},
+                                                     {DType::f32, "float"},
+                                                     {DType::f64, "double"},
+                                                     {DType::f8e4m3, "e4m3"},
+                                                     {DType::f8e5m2, "e5m2"},
+                                                     {DType::u16, "unsigned short"},
+                                                     {DType::u32, "unsigned"}};
   return types.at(dtype);
 }
 

@@ -185,6 +185,9 @@ KILNRT_RECORD(op::Pool, "pool", field(1, "kind", r.kind), field(2, "windows", r.
 KILNRT_RECORD(op::Softmax, "softmax", field(1, "axis", r.axis), field(2, "log", r.log))
 KILNRT_RECORD(op::Normalization, "normalization", field(1, "axes", r.axes), field(2, "epsilon", r.epsilon),
               field(3, "centered", r.centered))
+KILNRT_RECORD(op::Quantize, "quantize", field(1, "lowest", r.lowest), field(2, "highest", r.highest),
+              field(3, "divides", r.divides))
+KILNRT_RECORD(op::Dequantize, "dequantize", field(1, "packed", r.packed))
 KILNRT_RECORD(op::Matmul, "matmul")
 KILNRT_RECORD(op::Convolution, "convolution", field(1, "windows", r.windows), field(2, "groups", r.groups),
               field(3, "transposed", r.transposed))

@@ -1,0 +1,30 @@
+// Functions that add the layers of a quantised model to a network.
+#pragma once
+
+#include "kilnrt/network/builder.h"
+
+namespace kilnrt {
+
+// As op::Quantize and op::Dequantize describe them. A parameter of a lower rank gets leading axes.
+Value quantize(op::Quantize attributes, Value x, Value factor, Value zero, DType to);
+Value dequantize(Value q, Value scale, Value zero, DType to, bool packed = false);
+
+// The scale of a Dequantize that has none.
+Value unit_scale(Value q);
+// A parameter that has one element for each block of `shape`, with that element repeated over the block.
+Value spread_blocks(Value parameter, const Shape& shape);
+// Numbers from -8 to 7, two to a byte along the last axis, as a packed Dequantize takes them.
+Value pack_nibbles(Value q);
+
+// A Quantize or Dequantize of `inputs`, spelled out in simpler layers.
+Value expand_quantize(const op::Quantize& attributes, const Values& inputs, DType to);
+Value expand_dequantize(const op::Dequantize& attributes, const Values& inputs, DType to);
+
+// What sums of products of this type are kept in: int32 for int8, and float32 for float8.
+std::optional<DType> accumulator_of(DType narrow);
+// Whether it is a Matmul or a Convolution that gives such sums.
+bool is_narrow_product(const Layer& layer);
+// As matmul(), giving such sums.
+Value narrow_matmul(Value a, Value b);
+
+}  // namespace kilnrt
