@@ -21,6 +21,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import kilnrt
 
 ROOT = Path(__file__).resolve().parents[2]
+# It is built beside the library.
+PROGRAM = (Path(kilnrt.__file__).parent / "lib" / "libkilnrt.so").resolve().with_name("kilnrt")
 
 # Transcendental functions differ by a few units in the last place between libraries. Other types are exact.
 RTOL = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -102,6 +104,13 @@ class Case:
 def cases(*rows):
     """Runs a test once for each Case, passed as `case`."""
     return pytest.mark.parametrize("case", [pytest.param(row, id=row.name, marks=row.marks) for row in rows])
+
+
+def download(load):
+    try:
+        return load()
+    except OSError as error:
+        pytest.skip(f"the model could not be downloaded: {error}")
 
 
 def run_python(*arguments, **options):

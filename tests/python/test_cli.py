@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,12 +10,8 @@ from torch import nn
 from torch.export import Dim
 from torch.export.pt2_archive._package import package_pt2
 
-import kilnrt
 from bench import accuracy, zoo
-from harness import Call, assert_close
-
-# It is built beside the library.
-PROGRAM = (Path(kilnrt.__file__).parent / "lib" / "libkilnrt.so").resolve().with_name("kilnrt")
+from harness import PROGRAM, Call, assert_close
 
 
 class Model(nn.Module):

@@ -4,19 +4,13 @@ import runpy
 import socket
 
 import pytest
+import transformers
 
-from harness import ROOT, run_python
+from harness import ROOT, download, run_python
 
 
 def example(name):
     return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
-
-
-def download(load):
-    try:
-        return load()
-    except OSError as error:
-        pytest.skip(f"the model could not be downloaded: {error}")
 
 
 def test_resnet50_demo(capsys):
@@ -59,3 +53,11 @@ def test_generate_text(device, capsys):
     script = example("generate_text")
     script["generate"](*download(script["load_model"]), device)
     assert "The tokens match PyTorch's" in capsys.readouterr().out
+
+
+@pytest.mark.network
+@pytest.mark.slow
+def test_chat():
+    download(lambda: transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    answer = run_python(ROOT / "examples/chat.py", input="What is the capital of France? Be brief.\n")
+    assert "Paris" in answer

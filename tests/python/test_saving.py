@@ -13,8 +13,7 @@ import torch
 from torch import nn
 
 import kilnrt
-from harness import run_python
-from test_cli import PROGRAM
+from harness import PROGRAM, run_python
 
 SAVERS = {
     "kilnrt": lambda program, path: kilnrt.save(kilnrt.compile(program), path),
