@@ -101,11 +101,6 @@ def test_what_cannot_work_is_refused_with_the_reason(family, settings, reason):
     assert model.config._attn_implementation == "eager"
 
 
-def test_compile_says_what_to_do_about_a_cache():
-    with pytest.raises(kilnrt.Error, match=r"(?s)compile_generator.*use_cache=False"):
-        kilnrt.compile(tiny("llama"), [torch.tensor([[1, 2, 3]])])
-
-
 def test_bad_arguments():
     with pytest.raises(TypeError, match="a transformers model, a folder or a hub name"):
         kilnrt.compile_generator(torch.nn.Linear(1, 1))

@@ -1,12 +1,14 @@
 """Writes an ExportedProgram as JSON with PyTorch's serializer, mending its gaps and its slow parts."""
 
 import contextlib
+import copy
 import gc
 import json
 import math
 from collections.abc import Iterator
 from typing import Any
 
+import sympy
 import torch
 from torch._export.serde import schema, serialize
 from torch.utils._pytree import tree_leaves
@@ -205,6 +207,13 @@ def rewritten(program: Any, input_layouts: str) -> Any:
     return program
 
 
+def with_sizes(program: Any, sizes: dict[Any, Any]) -> Any:
+    """The same graph, to be written with these SymPy expressions in place of some of its size symbols."""
+    special = copy.copy(program)
+    special._kilnrt_sizes = sizes
+    return special
+
+
 @_no_collection()
 def to_json(program: Any) -> bytes:
     """The program as models/model.json in a .pt2 file holds it."""
@@ -217,4 +226,7 @@ def to_json(program: Any) -> bytes:
         "guards_code": list(getattr(program, "_guards_code", [])),
         "input_layouts": getattr(program, "_kilnrt_input_layouts", ""),
     }
-    return json.dumps(fields, default=_members).encode()
+    text = json.dumps(fields, default=_members)
+    for symbol, size in getattr(program, "_kilnrt_sizes", {}).items():
+        text = text.replace(sympy.srepr(symbol), sympy.srepr(size))
+    return text.encode()

@@ -5,10 +5,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 
 from ...errors import InputError
 from ...generation.generator import SETTINGS_METHOD
+from ..serializer import with_sizes
 from ..tracing import export
 from .attention import PAGE_SIZE, Call
 from .decoder import Layer, alone, bias_by_distance, examine, logits_of, refuse, traceable
@@ -79,7 +81,6 @@ class Step(Method):
             max_length,
             None if encoded is None else (encoded.shape, encoded.dtype),
         )
-        self.decodes = False  # whether each sequence has one token
         self.register_buffer("allowed", allowed)
 
     def forward(
@@ -116,7 +117,7 @@ class Step(Method):
             )
 
         def last_of_each(_: Any, arguments: tuple[Any, ...]) -> Any:
-            return arguments[0] if self.decodes else arguments[0].index_select(1, ends - 1)
+            return arguments[0].index_select(1, ends - 1)
 
         tokens = torch.where(
             tokens < 0, chosen.index_select(0, (-1 - tokens).clamp(min=0)).clamp(min=0), tokens
@@ -199,8 +200,8 @@ def _page_count(model: Any, wishes: Wishes, request_pages: int, page_bytes: int)
     return max(request_pages, min(request_pages * wishes.max_batch, room // page_bytes))
 
 
-def _export_step(step: Step, cache: list[Any], wishes: Wishes, widths: list[int], decodes: bool) -> Any:
-    """`widths` are the most pages of a sequence, and of its source. If it `decodes`, each has one token."""
+def _export_step(step: Step, cache: list[Any], wishes: Wishes, widths: list[int]) -> Any:
+    """`widths` are the most pages of a sequence, and of its source."""
 
     def example(*axes: Any) -> tuple[Any, dict[int, Any]]:
         sizes = [axis if isinstance(axis, int) else 2 for axis in axes]
@@ -210,18 +211,23 @@ def _export_step(step: Step, cache: list[Any], wishes: Wishes, widths: list[int]
         return tensor, {i: axis for i, axis in enumerate(axes) if not isinstance(axis, int)}
 
     rows = dimension("rows", wishes.max_batch) if wishes.max_batch > 1 else 1
-    count = rows if decodes else dimension("tokens", wishes.chunk_size)
-    longest = 1 if decodes else dimension("longest", wishes.chunk_size)
+    count = dimension("tokens", wishes.chunk_size)
+    longest = dimension("longest", wishes.chunk_size)
     tables = [(rows, dimension(f"pages{i}", width)) for i, width in enumerate(widths)]
     own = [(count,)] * 3 + [(rows,), (rows,), (longest, 0), (wishes.max_batch,), tables[0]]
     inputs, shapes = zip(*(example(*axes) for axes in own), strict=True)
     source = [example(*axes) for table in tables[1:] for axes in ((rows,), table)]
-    step.decodes = decodes
     return export(
         step,
         (*inputs, [tensor for tensor, _ in source], cache),
         dynamic_shapes=(*shapes, [shape for _, shape in source], [{}] * len(cache)),
     )
+
+
+def _for_one_token_each(step: Any) -> Any:
+    inputs = {node.name: node.meta["val"] for node in step.graph.find_nodes(op="placeholder")}
+    count, longest, rows = (sympy.sympify(inputs[name].shape[0]) for name in ("tokens", "longest", "ends"))
+    return with_sizes(step, {count: rows, longest: sympy.Integer(1)})
 
 
 @torch.no_grad()
@@ -246,10 +252,7 @@ def export_all(model: Any, wishes: Wishes) -> dict[str, Any]:
         cache = [torch.empty((pages + 1) * PAGE_SIZE, *s, dtype=t, device=model.device) for s, t in kinds]
 
         step = Step(model, layers, max_length, encoded, start.allowed)
-        programs = {"step": _export_step(step, cache, wishes, widths, decodes=False)}
-        # It saves a few small kernels in each layer, which only a GPU notices.
-        if wishes.device != "cpu":
-            programs["decode"] = _export_step(step, cache, wishes, widths, decodes=True)
+        programs = {"step": _export_step(step, cache, wishes, widths)}
         if source:
             length = {0: dimension("source", source.max_length)} if source.vocabulary else {}
             slots = torch.zeros(2 if length else source.max_length, dtype=torch.int64, device=model.device)
@@ -257,6 +260,9 @@ def export_all(model: Any, wishes: Wishes) -> dict[str, Any]:
             programs["encode"] = export(Encode(model, layers), (source.example, slots, cache), None, shapes)
     for program in programs.values():
         program.example_inputs = None
+    # It saves a few small kernels in each layer, which only a GPU notices.
+    if wishes.device != "cpu":
+        programs["decode"] = _for_one_token_each(programs["step"])
     del cache
     torch.cuda.empty_cache()
 
