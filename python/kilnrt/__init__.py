@@ -1,7 +1,7 @@
 """KilnRT, an inference compiler for PyTorch models. Importing it does not import torch."""
 
 from .compat import Device, Input, compile, dtype, dynamo, explain, logging, runtime, save
-from .compiler import compare
+from .compiler import compare, quantized_program
 from .converters import converter
 from .core import hooks
 from .core.native import library
@@ -35,6 +35,7 @@ __all__ = [
     "explain",
     "load",
     "logging",
+    "quantized_program",
     "refit",
     "runtime",
     "save",

@@ -17,6 +17,7 @@ dtype = SimpleNamespace(
     **dict.fromkeys(["bf16", "bfloat16"], "bfloat16"),
     **dict.fromkeys(["f32", "fp32", "float", "float32"], "float32"),
     **dict.fromkeys(["f64", "fp64", "double", "float64"], "float64"),
+    **dict.fromkeys(["f8", "fp8", "float8"], "float8_e4m3fn"),
     **dict.fromkeys(["i8", "int8"], "int8"),
     **dict.fromkeys(["u8", "uint8"], "uint8"),
     **dict.fromkeys(["i32", "int", "int32"], "int32"),
@@ -42,6 +43,10 @@ def compile(model: Any = None, inputs: Any = None, **settings: Any) -> Any:
     inputs = _either(inputs, arg_inputs, "inputs and arg_inputs")
     check_names([ir or "default"], _IRS, "ir")
 
+    if settings.get("enabled_precisions") and "quantize" not in own:
+        from .pytorch.quantization.schemes import check_enabled_precisions
+
+        check_enabled_precisions(model, settings["enabled_precisions"])
     if ir == "torch_compile":
         own.pop("kwarg_inputs", None)
         return torch_compile(model, dryrun=dryrun, **own)

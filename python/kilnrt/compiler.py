@@ -17,6 +17,8 @@ def compile(
     dynamic_shapes: Any = None,
     device: Any = None,
     precision: Any = None,
+    quantize: str | None = None,
+    calibration: Any = None,
     require_full_compilation: bool = False,
     torch_executed_ops: Collection[Any] = (),
     torch_executed_modules: Collection[Any] = (),
@@ -32,6 +34,9 @@ def compile(
     lowers the arithmetic of a float32 model. The engine has its own copy of the weights, unless
     `share_weights` lets it read the model's in place: they must then not change, but for a refit.
 
+    `quantize`, "fp8", "int8" or "int4", quantises the large linear layers of a copy. With `calibration`, a
+    list of arguments, "int8" covers activations and convolutions too.
+
     A dict of models gives one engine with those `methods`, which hold weights and state of one name once.
     `inputs`, `kwarg_inputs` and `dynamic_shapes` are then dicts too, and no operator may need PyTorch.
 
@@ -42,6 +47,7 @@ def compile(
     from .pytorch import fallback
     from .pytorch.build import build_engine, build_methods
     from .pytorch.coverage import Rules
+    from .pytorch.quantization.schemes import quantized
 
     rules = Rules(torch_executed_ops, torch_executed_modules, min_block_size)
     options = {
@@ -56,9 +62,11 @@ def compile(
         for name, method in model.items():
             programs[name], examples[name] = _export(method, *(each.get(name) for each in given))
             rules.refuse_any(programs[name])
+        programs = quantized(programs, quantize, *_by_method(model, calibration=calibration))
         return build_methods(programs, examples, device=device, **options)
 
     program, examples = _export(model, inputs, kwarg_inputs, dynamic_shapes)
+    program = quantized({"": program}, quantize, {"": calibration})[""]
     try:
         rules.refuse_any(program)
         return build_engine(program, device=device, examples=examples, **options)
@@ -105,13 +113,27 @@ def check_mode(model: Any, program: Any, stacklevel: int = 4) -> None:
 def _prepare(model: Any, inputs: Any, settings: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     """The program, the fallback rules and all of compile's arguments by name."""
     from .pytorch.coverage import Rules
+    from .pytorch.quantization.subclasses import with_plain_weights
     from .pytorch.tracing import export
 
     bound = inspect.signature(compile).bind(model, inputs, **settings)
     bound.apply_defaults()
     given = bound.arguments
     rules = Rules(given["torch_executed_ops"], given["torch_executed_modules"], given["min_block_size"])
-    return export(model, inputs, given["kwarg_inputs"], given["dynamic_shapes"]), rules, given
+    program = export(model, inputs, given["kwarg_inputs"], given["dynamic_shapes"])
+    return with_plain_weights(program), rules, given
+
+
+def quantized_program(model: Any, inputs: Any = None, **settings: Any) -> Any:
+    """The ExportedProgram that compile builds with the same `quantize` and `calibration`."""
+    program, _, given = _prepare(model, inputs, settings)
+    return _quantized(program, given)
+
+
+def _quantized(program: Any, given: dict[str, Any]) -> Any:
+    from .pytorch.quantization.schemes import quantized
+
+    return quantized({"": program}, given["quantize"], {"": given["calibration"]})[""]
 
 
 def explain(model: Any, inputs: Any = None, **settings: Any) -> Any:
@@ -119,19 +141,24 @@ def explain(model: Any, inputs: Any = None, **settings: Any) -> Any:
     from .pytorch import fallback
 
     program, rules, given = _prepare(model, inputs, settings)
-    return fallback.explain(program, rules, given["device"])
+    return fallback.explain(_quantized(program, given), rules, given["device"])
 
 
 def compare(model: Any, inputs: Any = None, *, tolerance: float | None = None, **settings: Any) -> Any:
     """A printable comparison of each operator's result with eager PyTorch's, on the given inputs.
 
     `settings` are compile's. `tolerance` is a relative L2 distance; its default depends on the dtype.
+    With `quantize`, PyTorch runs the original model, so this shows where quantising loses accuracy.
     """
     from .pytorch import accuracy
+    from .pytorch.quantization.schemes import TOLERANCES
 
     program, rules, given = _prepare(model, inputs, settings)
     call = arguments_of(inputs, given["kwarg_inputs"])
     if call == ((), {}):
         call = program.example_inputs or call
     options = {name: given[name] for name in ("precision", "allow_tf32", "thorough_tuning")}
+    if given["quantize"] is not None:
+        options["quantize"] = lambda pure: _quantized(pure, given)
+        tolerance = TOLERANCES.get(given["quantize"]) if tolerance is None else tolerance
     return accuracy.compare_layers(program, call, rules, tolerance, given["device"], **options)

@@ -29,6 +29,7 @@ from .pytorch.dynamo_graph import (
 )
 from .pytorch.fallback import FallbackModule
 from .pytorch.frozen import FrozenWeights, watcher
+from .pytorch.quantization.subclasses import is_quantized
 from .settings import show, translate
 
 # More than one is needed only where export assumes more about sizes than Dynamo did.
@@ -48,6 +49,12 @@ def backend(
         return functools.partial(_fail, error)
     # All the graphs of a model then hold one copy of a weight between them, or none.
     settings.setdefault("share_weights", True)
+    if settings.get("quantize"):
+        if "calibration" in settings:
+            return functools.partial(
+                _fail, InputError("calibration= needs the whole model: use kilnrt.compile")
+            )
+        settings.setdefault("freeze_weights", True)
     graph, held = lift_tensors(graph)
     run = _prepare(graph, [*inputs, *held], settings)
     return (lambda *values: run(*values, *held)) if held else run
@@ -107,7 +114,7 @@ def _prepare(graph: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]
     try:
         _check_tensors(tensors)
         if any(map(is_traceable_wrapper_subclass, tensors)):
-            run = _unwrap_subclasses(graph, inputs, settings)
+            run = _unwrap_subclasses(graph, inputs, settings, freeze)
         else:
             nodes = enumerate(placeholders(graph))
             weights = [index for index, node in nodes if is_weight(node) and not seems_written(node)]
@@ -122,13 +129,27 @@ def _prepare(graph: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]
     return run
 
 
-def _unwrap_subclasses(graph: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Any:
+def _unwrap_subclasses(
+    graph: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], freeze: bool | None
+) -> Any:
     """AOTAutograd spells out subclasses such as DTensor as plain tensors and collectives."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.aot_autograd import make_boxed_func
 
     def build(plain: GraphModule, _: Any) -> Any:
-        return make_boxed_func(_CompiledGraph(plain, settings, {}, _Fallback(plain, settings)).run)
+        # A quantised weight is made of plain tensors, which the engine does best to know.
+        known = torch._guards.TracingContext.get().fw_metadata.static_input_indices
+        weights = known if any(map(is_quantized, inputs)) else ()
+        compiled: list[_CompiledGraph] = []
+
+        def run(*values: Any) -> Any:
+            if not compiled:
+                watchers = {i: watch for i in weights if (watch := watcher(values[i], freeze))}
+                compiled.append(_CompiledGraph(plain, settings, watchers, fallback))
+            return compiled[0].run(*values)
+
+        fallback = _Fallback(plain, settings)
+        return make_boxed_func(run)
 
     with torch.no_grad():
         return aot_autograd(fw_compiler=build)(graph, inputs)

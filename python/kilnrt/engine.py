@@ -96,6 +96,10 @@ class Engine:
         native.check(library.kilnrt_reset_state(self._handle))
 
     def refit(self, state_dict: Mapping[str, Any]) -> None:
+        if any(map(arrays.is_torch, state_dict.values())):
+            from .pytorch.quantization.subclasses import plain_weights
+
+            state_dict = plain_weights(state_dict)
         weights, holders = [], []
         storages: dict[Any, Any] = {}
         for name, value in state_dict.items():

@@ -39,6 +39,7 @@ def _write_onnx(
     **settings: Any,
 ) -> dict[str, Any]:
     from .pytorch.build import with_native_program
+    from .pytorch.quantization.subclasses import with_plain_weights
     from .pytorch.tracing import export
 
     program = export(model, inputs, kwarg_inputs, dynamic_shapes)
@@ -53,7 +54,7 @@ def _write_onnx(
             native.library.kilnrt_write_onnx, handle, _encode_path(path), json.dumps(settings).encode()
         )
 
-    return dict(json.loads(with_native_program(program, write)))
+    return dict(json.loads(with_native_program(with_plain_weights(program), write)))
 
 
 def save_onnx(

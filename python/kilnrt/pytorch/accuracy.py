@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -74,24 +75,39 @@ def _eager_values(program: Any, arguments: list[Any]) -> dict[Node, Any]:
 
 @torch.no_grad()
 def compare_layers(
-    program: Any, call: Any, rules: Rules, tolerance: float | None, device: Any, **options: Any
+    program: Any,
+    call: Any,
+    rules: Rules,
+    tolerance: float | None,
+    device: Any,
+    quantize: Callable[[Any], Any] | None = None,
+    **options: Any,
 ) -> Comparison:
-    """`call` is the (args, kwargs) to try, and `options` are those of build_engine."""
+    """`call` is the (args, kwargs) to try, and `options` are those of build_engine.
+
+    `quantize` makes the program that the engines run from the one that PyTorch does.
+    """
     placed = on_device(program, device)
     if placed is not program:
         call = tree_map_only(torch.Tensor, lambda x: x.to(device), call)
     program, reasons = lower(placed, rules, always_functional=True)
+    originals = {node.name: node for node in program.graph.nodes}
+    original = program
+    if quantize:
+        program, reasons = lower(quantize(program), rules)
     calls = [node for node in program.graph.nodes if node.op == "call_function" and not is_view(node)]
-    watched = [node for node in calls if isinstance(node.meta.get("val"), torch.Tensor)]
+    watched = [
+        node for node in calls if isinstance(node.meta.get("val"), torch.Tensor) and node.name in originals
+    ]
     arguments = list(signature_of(program).flatten(*call))
 
     module = FallbackModule(Split(program, reasons, rules.min_block_size, watched), device, **options)
     outputs = module.run_flat(tree_map_only(torch.Tensor, torch.clone, arguments))
-    eager = _eager_values(program, arguments)
+    eager = _eager_values(original, arguments)
 
     layers = []
     for node, got in zip(watched, outputs[len(outputs) - len(watched) :], strict=True):
-        error = _distance(got, eager[node])
+        error = _distance(got, eager[originals[node.name]])
         types = [got.dtype, options["precision"]] if got.dtype == torch.float32 else [got.dtype]
         allowed = max(_TOLERANCES.get(str(dtype).removeprefix("torch."), 0) for dtype in types)
         producer = node.args[0] if node.target is operator.getitem else node

@@ -17,6 +17,7 @@ from . import report
 from .build import build_engine
 from .coverage import Rules, is_plain, leave_whole, lower, writes
 from .program import input_layouts, unsupported_nodes
+from .quantization.subclasses import plain_weights
 from .split import Split
 
 _CHECKED_SHAPES = 256
@@ -251,7 +252,7 @@ class FallbackModule(torch.nn.Module):
 
     def refit(self, state_dict: Mapping[str, Any]) -> None:
         fresh: dict[str, torch.Tensor] = {}
-        for name, value in state_dict.items():
+        for name, value in plain_weights(state_dict).items():
             if name not in self._types:
                 raise InputError(f"the model has no weight '{name}'")
             value = torch.as_tensor(value)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ..errors import InputError
 from ..inputs import Input, arguments_of
 from .modes import RecordAliases
+from .quantization.subclasses import with_plain_weights
 from .recurrent import shapes_alone
 
 
@@ -62,7 +63,7 @@ def export(
     ):
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     _keep_small_bounds(program, arguments)
-    return program
+    return with_plain_weights(program)
 
 
 def _plain_pooling_sizes() -> Any:

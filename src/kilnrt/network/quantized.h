@@ -1,5 +1,5 @@
 // Functions that add the layers of a quantised model to a network.
-#pragma once
+#pragma once  // internal
 
 #include "kilnrt/network/builder.h"
 

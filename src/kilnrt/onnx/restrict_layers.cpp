@@ -6,6 +6,7 @@
 #include "kilnrt/kernel/expand.h"
 #include "kilnrt/network/quantized.h"
 #include "kilnrt/network/rewrite.h"
+#include "kilnrt/onnx/quantization.h"
 #include "kilnrt/onnx/restrict.h"
 #include "kilnrt/optimize/passes.h"
 
@@ -158,9 +159,9 @@ Value restrict_slice(const op::Slice& a, Value x, const Shape& result) {
 
 Value restrict_layer(Network& /*into*/, const Layer& layer, const Values& in) {
   const Value old(&layer);
-  if (const auto* a = old.as<op::Dequantize>()) return expand_dequantize(*a, in, old.dtype());
-  if (is_narrow_product(layer))
-    fail<UnsupportedError>("TensorRT has no product of ", in[0].dtype(), " without scales");
+  if (old.as<op::Quantize>() || old.as<op::Dequantize>()) return restrict_quantization(layer, in);
+  require<UnsupportedError>(!is_narrow_product(layer), "TensorRT has no ", layer.origin->target,
+                            ": it takes quantised activations only with fixed scales");
   if (const auto* a = old.as<op::Attention>()) return restrict_attention(*a, in);
   if (const auto* a = old.as<op::Normalization>()) return restrict_normalization(*a, in[0]);
   if (const auto* a = old.as<op::Pool>()) return restrict_pool(*a, in[0], old.shape());

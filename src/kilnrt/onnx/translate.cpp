@@ -7,6 +7,7 @@
 #include "kilnrt/base/error.h"
 #include "kilnrt/network/builder.h"
 #include "kilnrt/network/rewrite.h"
+#include "kilnrt/onnx/quantization.h"
 #include "kilnrt/onnx/restrict.h"
 
 namespace kilnrt::onnx {
@@ -33,12 +34,13 @@ const std::map<Fn, const char*> reductions = {
 Bytes in_stored_type(const Bytes& bytes, DType type) {
   if (stored_type(type) == type) return bytes;
   const Bytes host = bytes.on_host();
-  std::vector<int32_t> wide(bytes.size / size_of(type));
-  for (size_t i = 0; i < wide.size(); ++i) {
+  const size_t count = bytes.size / size_of(type), size = size_of(stored_type(type));
+  std::vector<char> wide(count * size);
+  for (size_t i = 0; i < count; ++i) {
     const char* element = static_cast<const char*>(host.data.get()) + i * size_of(type);
-    wide[i] = static_cast<int32_t>(Scalar::read(type, element).as_int());
+    Scalar::read(type, element).write(stored_type(type), &wide[i * size]);
   }
-  return Bytes::copy_of(wide.data(), wide.size() * sizeof(int32_t));
+  return Bytes::copy_of(wide.data(), wide.size());
 }
 
 Type stored(const Type& type) { return {stored_type(type.dtype), type.shape}; }
@@ -89,6 +91,8 @@ class Translator {
  private:
   Name translate_layer() {
     if (x_.as<op::Input>() || x_.as<op::State>()) return name(x_);
+    if (x_.as<op::Quantize>() || x_.as<op::Dequantize>())
+      return emit_quantization(x_, [&](Value x) { return name(x); }, out_);
     const auto is_double = [](Value x) { return x.dtype() == DType::f64; };
     require<UnsupportedError>(!is_double(x_) && std::ranges::none_of(x_->inputs, is_double),
                               "TensorRT has no float64");
@@ -137,6 +141,7 @@ class Translator {
   Name emit(const op::Map& a) {
     const Value last = x_->inputs.back();
     if (a.fn == Fn::cast) {
+      require<UnsupportedError>(!is_float8(x_.dtype()), "TensorRT makes float8 only with a fixed scale");
       return stored_type(last.dtype()) == stored_type(x_.dtype()) ? in(0)
                                                                   : out_.cast(in(0), stored_type(x_.dtype()));
     }

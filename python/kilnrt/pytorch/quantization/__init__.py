@@ -1,0 +1,1 @@
+"""Quantised models: those that torchao made, and those that `quantize=` makes."""
