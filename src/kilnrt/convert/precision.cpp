@@ -59,6 +59,12 @@ Value narrow_mask(Value mask, DType narrow) {
   return cast(select(eq(mask, -HUGE_VAL), mask, maximum(mask, -facts_of(narrow).largest)), narrow);
 }
 
+// It gains nothing from a half type, and rotary angles, which are made this way, would lose their positions.
+bool is_outer_product(const Call& call) {
+  static const NameSet names = set_of("matmul mm bmm");
+  return names.contains(operator_of(call)) && call.self().size(-1) == 1;
+}
+
 bool gives(const Call& call, DType dtype) {
   const aten::Meta* meta = call.recorded_result();
   return meta != nullptr && meta->kind == aten::Meta::Kind::tensor && meta->dtype == dtype;
@@ -91,7 +97,8 @@ Datum convert_narrowed(const Row& row, const Call& call, DType narrow) {
   const bool is_product = products().contains(operator_of(call));
   const bool follows =
       followers().contains(operator_of(call)) || (row.is_view != nullptr && row.is_view(call));
-  if (!gives(call, DType::f32) || !(is_product || follows)) return row.convert(call);
+  if (!gives(call, DType::f32) || !(is_product || follows) || is_outer_product(call))
+    return row.convert(call);
 
   const Value mask = call.has("attn_mask") ? call.tensor("attn_mask") : call.optional_tensor("attn_bias");
   std::set<DType> seen;
