@@ -4,6 +4,7 @@ import collections
 import functools
 import json
 import pickle
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -217,6 +218,12 @@ def test_an_ordinary_engine_is_no_generator():
         kilnrt.Generator(kilnrt.compile(torch.nn.ReLU().eval(), [torch.ones(1)]).engine)
 
 
+def assert_nearly_greedy(model, prompt, tokens, margin):
+    """Rounding may settle a close contest either way."""
+    logits = model(torch.tensor([prompt + tokens], device=model.device)).logits[0, len(prompt) - 1 : -1]
+    assert (logits.amax(1) - logits[range(len(tokens)), tokens]).max() < margin
+
+
 @pytest.mark.parametrize("precision", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 def test_a_folder_in_a_half_type(precision, device, tmp_path):
     model = tiny("llama", device, initializer_range=0.15, eos_token_id=list(range(40, 50)))
@@ -225,6 +232,18 @@ def test_a_folder_in_a_half_type(precision, device, tmp_path):
     prompt = prompts_of(30)[0]
     stopped, tokens = list(llm.stream(prompt, 30)), list(llm.stream(prompt, 30, stop_tokens=[]))
     assert stopped == tokens[: next(i for i, token in enumerate(tokens) if 40 <= token < 50) + 1]
-    # Rounding may settle a close contest either way.
-    logits = model(torch.tensor([prompt + tokens], device=model.device)).logits[0, 29:-1]
-    assert (logits.amax(1) - logits[range(30), tokens]).max() < 0.1
+    assert_nearly_greedy(model, prompt, tokens, 0.1)
+
+
+def test_a_lower_precision_keeps_the_positions_of_a_long_prompt(device):
+    model, prompt = tiny("llama", device), prompts_of(1500)[0]
+    llm = kilnrt.compile_generator(model, max_length=1600, max_batch=1, precision="bfloat16")
+    assert_nearly_greedy(model, prompt, list(llm.stream(prompt, 30)), 0.2)
+
+
+@pytest.mark.parametrize("scheme", ["int8", pytest.param("fp8", marks=pytest.mark.slow)])
+def test_quantize(scheme, device):
+    model, prompt = tiny("llama", device, intermediate_size=128, initializer_range=0.15), prompts_of(30)[0]
+    llm = kilnrt.compile_generator(model, max_length=64, max_batch=1, quantize=scheme)
+    assert re.search(rf"constant {scheme.replace('fp', 'float')}\w*\[128, 32\]", llm.engine.describe())
+    assert_nearly_greedy(model, prompt, list(llm.stream(prompt, 30)), 0.2)

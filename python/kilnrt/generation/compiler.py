@@ -16,15 +16,17 @@ def compile_generator(
     chunk_size: int = 512,
     device: Any = None,
     precision: Any = None,
+    quantize: str | None = None,
     **settings: Any,
 ) -> Generator:
     """Compiles a transformers language model, or the one in a folder or on the hub, for generation.
 
     A request's prompt and new tokens have at most `max_length` together: by default 4,096, or the model's
     limit. `max_batch` requests run at once, in a cache of `cache_tokens`, and others wait. A step takes at
-    most `chunk_size` tokens. `device`, `precision` and the other settings are those of compile.
+    most `chunk_size` tokens. `device`, `precision`, `quantize` and other settings are compile's.
     """
     from ..pytorch.generation import loading, methods
+    from ..pytorch.quantization.schemes import quantized
 
     sizes = {"max_length": max_length, "max_batch": max_batch, "cache_tokens": cache_tokens}
     for name, size in {**sizes, "chunk_size": chunk_size}.items():
@@ -33,5 +35,7 @@ def compile_generator(
             raise InputError(f"{name} must be a positive integer, got {size!r}")
     model, device = loading.model_and_device(model, device, precision)
     wishes = methods.Wishes(max_length, max_batch, cache_tokens, chunk_size, str(device), precision)
-    programs = methods.export_all(model, wishes)
+    programs = quantized(methods.export_all(model, wishes), quantize, {})
+    if wishes.device != "cpu":
+        programs["decode"] = methods.decode_method(programs["step"])
     return Generator(compiler.compile(programs, device=device, precision=precision, **settings).engine)

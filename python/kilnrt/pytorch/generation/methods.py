@@ -1,5 +1,6 @@
 """Exports a generator's methods. src/kilnrt/generate/runner.cpp calls them."""
 
+import math
 import os
 import warnings
 from collections.abc import Callable
@@ -224,10 +225,30 @@ def _export_step(step: Step, cache: list[Any], wishes: Wishes, widths: list[int]
     )
 
 
-def _for_one_token_each(step: Any) -> Any:
+def decode_method(step: Any) -> Any:
+    """The step for one token of each sequence. It saves small kernels in each layer, which a GPU notices."""
     inputs = {node.name: node.meta["val"] for node in step.graph.find_nodes(op="placeholder")}
     count, longest, rows = (sympy.sympify(inputs[name].shape[0]) for name in ("tokens", "longest", "ends"))
     return with_sizes(step, {count: rows, longest: sympy.Integer(1)})
+
+
+def _export_encoder(encode: Encode, source: Source, cache: list[Any]) -> Any:
+    length = {0: dimension("source", source.max_length)} if source.vocabulary else {}
+    slots = source.example.new_zeros(2 if length else source.max_length, dtype=torch.int64)
+    return export(encode, (source.example, slots, cache), None, (length, length, [{}] * len(cache)))
+
+
+def _example_cache(model: Any, layers: list[Layer], wishes: Wishes, request_pages: int) -> list[Any]:
+    """Keys and values in turn. Tracing never touches their memory."""
+    narrow = getattr(torch, str(wishes.precision or "float32").removeprefix("torch."))
+    kinds = [
+        (shape, narrow if layer.dtype == torch.float32 else layer.dtype)
+        for layer in dict(zip(_places(layers), layers, strict=True)).values()
+        for shape in (layer.key_shape, layer.value_shape)
+    ]
+    page_bytes = PAGE_SIZE * sum(math.prod(shape) * dtype.itemsize for shape, dtype in kinds)
+    rows = (_page_count(model, wishes, request_pages, page_bytes) + 1) * PAGE_SIZE
+    return [torch.empty(rows, *shape, dtype=dtype, device=model.device) for shape, dtype in kinds]
 
 
 @torch.no_grad()
@@ -239,30 +260,17 @@ def export_all(model: Any, wishes: Wishes) -> dict[str, Any]:
         encoded = source and _encode(model, source.example)[:, :2]
         layers, vocabulary = examine(model, max_length, encoded)
         start = start_of(model, vocabulary)
-
-        narrow = getattr(torch, str(wishes.precision or "float32").removeprefix("torch."))
-        owners = dict(zip(_places(layers), layers, strict=True)).values()
-        kinds = [(s, narrow if x.dtype == torch.float32 else x.dtype) for x in owners for s in x[:2]]
-        page_bytes = PAGE_SIZE * sum(heads * width * dtype.itemsize for (heads, width), dtype in kinds)
-        widths = [
-            -(-length // PAGE_SIZE) for length in (max_length, *([source.max_length] if source else []))
-        ]
-        pages = _page_count(model, wishes, sum(widths), page_bytes)
-        # Tracing never touches this memory.
-        cache = [torch.empty((pages + 1) * PAGE_SIZE, *s, dtype=t, device=model.device) for s, t in kinds]
-
+        lengths = [max_length, source.max_length] if source else [max_length]
+        widths = [math.ceil(length / PAGE_SIZE) for length in lengths]
+        cache = _example_cache(model, layers, wishes, sum(widths))
         step = Step(model, layers, max_length, encoded, start.allowed)
         programs = {"step": _export_step(step, cache, wishes, widths)}
         if source:
-            length = {0: dimension("source", source.max_length)} if source.vocabulary else {}
-            slots = torch.zeros(2 if length else source.max_length, dtype=torch.int64, device=model.device)
-            shapes: Any = length, length, [{}] * len(cache)
-            programs["encode"] = export(Encode(model, layers), (source.example, slots, cache), None, shapes)
+            programs["encode"] = _export_encoder(Encode(model, layers), source, cache)
+    pages = len(cache[0]) // PAGE_SIZE - 1
+    # The real cache needs their room.
     for program in programs.values():
         program.example_inputs = None
-    # It saves a few small kernels in each layer, which only a GPU notices.
-    if wishes.device != "cpu":
-        programs["decode"] = _for_one_token_each(programs["step"])
     del cache
     torch.cuda.empty_cache()
 
