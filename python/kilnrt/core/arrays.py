@@ -13,6 +13,8 @@ import numpy as np
 from ..errors import InputError
 from . import native
 
+_COMPLEX = "complex64", "complex128"
+
 
 @dataclass
 class Borrowed:
@@ -100,14 +102,31 @@ def has_data(tensor: Any) -> bool:
 
 def has_native_type(tensor: Any) -> bool:
     is_strided = tensor.layout == sys.modules["torch"].strided and not tensor.is_nested
-    return is_strided and dtype_name(tensor.dtype) in native.DTYPES
+    return is_strided and dtype_name(tensor.dtype) in (*native.DTYPES, *_COMPLEX)
+
+
+def as_pairs(value: Any, what: str) -> Any:
+    """A complex array as an engine takes it: with a last axis more, of the real and the imaginary part."""
+    if dtype_name(getattr(value, "dtype", None)) not in _COMPLEX:
+        raise InputError(
+            f"{what}: expected a complex tensor, got {getattr(value, 'dtype', type(value).__name__)}"
+        )
+    if is_torch(value):
+        return sys.modules["torch"].view_as_real(value.resolve_conj())
+    return np.asarray(value)[..., None].view(value.real.dtype)
+
+
+def as_complex(pairs: Any) -> Any:
+    if is_torch(pairs):
+        return sys.modules["torch"].view_as_complex(pairs)
+    return pairs.view(np.result_type(pairs.dtype, np.complex64))[..., 0]
 
 
 def weight_in(tensor: Any, name: str, storages: dict[Any, Any]) -> native.Weight:
     """Describes a torch tensor where it lies. `storages` gains what must outlive the description."""
     import torch
 
-    tensor = tensor.resolve_neg()
+    tensor = (as_pairs(tensor, name) if tensor.is_complex() else tensor).resolve_neg()
     storage = tensor.untyped_storage()
     # The library reads from NVIDIA's GPUs itself. Weights that shared memory on another device still do.
     location = native.ON_DEVICE if tensor.is_cuda and torch.version.cuda else native.ON_HOST

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import FormatError, InputError
 from . import trees
-from .arrays import Number, is_symbolic, is_torch
+from .arrays import Number, as_complex, as_pairs, is_symbolic, is_torch
 from .trees import Tree
 
 
@@ -101,6 +101,8 @@ class Signature:
         for port, leaf in zip(self._inputs, leaves, strict=True):
             if port["kind"] == "constant":
                 _check_constant(port, leaf)
+            elif port["kind"] == "complex":
+                tensors.append(as_pairs(leaf, f"input '{port['name']}'"))
             else:
                 tensors.append(leaf if port["kind"] == "tensor" else as_shape(port["name"], leaf))
         return tensors
@@ -112,5 +114,6 @@ class Signature:
         leaves = []
         for port in self._outputs:
             leaf = _constant(port) if port["kind"] == "constant" else next(remaining)
+            leaf = as_complex(leaf) if port["kind"] == "complex" else leaf
             leaves.append(leaf.item() if port["kind"] == "number" else leaf)
         return self._results.build(iter(leaves))

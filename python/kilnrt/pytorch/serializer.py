@@ -5,6 +5,7 @@ import copy
 import gc
 import json
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ from torch.utils._pytree import tree_leaves
 from ..core import trees
 from ..errors import UnsupportedError
 
+# A key among a node's custom metadata, which PyTorch's rewriting hands on: `precision` does not apply to it.
+STAYS_FLOAT32 = "stays_float32"
 # As later versions of the schema number them.
 _LATER_DTYPES = {torch.float8_e8m0fnu: 33, torch.uint32: 34, torch.uint64: 35}
 # The members of PyTorch's Argument union, by the type that each holds.
@@ -53,6 +56,24 @@ def _fill_gaps(serializer: Any) -> None:
                 raise
             return schema.Argument.create(as_sym_ints=[serialize_input(item) for item in argument])
 
+    def handle_attribute(node: torch.fx.Node) -> None:
+        # Nor for a tensor literal inside a branch or a loop, which export does not make a weight.
+        value = operator.attrgetter(node.target)(node.graph.owning_module)
+        if isinstance(value, torch.Tensor) and not value.is_complex():
+            given = {"values": value.flatten().tolist(), "size": list(value.shape)}
+            inputs = [{"name": name, "arg": serializer.serialize_input(x)} for name, x in given.items()]
+            outputs = [serializer.serialize_output(node.name, value)]
+            serializer.graph_state.nodes.append(
+                {
+                    "name": node.name,
+                    "target": "kilnrt.tensor",
+                    "inputs": inputs,
+                    "outputs": outputs,
+                    "metadata": {},
+                }
+            )
+
+    serializer.handle_get_attr = handle_attribute
     serializer.serialize_argument_spec = serialize_any_argument
     serializer.serialize_sym_op_inputs = serialize_operands
     serializer.serialize_input = serialize_any_input
@@ -157,10 +178,15 @@ def _take_short_cuts(serializer: Any) -> None:
     serializer.serialize_tensor_output = quick_tensor
 
 
+def _metadata(node: torch.fx.Node) -> dict[str, str]:
+    marks = {STAYS_FLOAT32: "yes"} if STAYS_FLOAT32 in node.meta.get("custom", ()) else {}
+    return {"stack_trace": node.meta.get("stack_trace") or "", **marks}
+
+
 def _serialize_graph(program: Any) -> Any:
     # ExportedProgramSerializer would also pickle the weights, and copy the graph to check it.
     serializer = serialize.GraphModuleSerializer(program.graph_signature, program.module_call_graph[:1])
-    serializer.serialize_metadata = lambda node: {"stack_trace": node.meta.get("stack_trace") or ""}
+    serializer.serialize_metadata = _metadata
     serializer.serialize_treespec = trees.spec_to_json
     _fill_gaps(serializer)
     _take_short_cuts(serializer)

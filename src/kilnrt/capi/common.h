@@ -28,6 +28,8 @@ kilnrt_status guarded(const Work& work) noexcept {
     return failure(KILNRT_INTERRUPTED, error.what());
   } catch (const std::bad_alloc&) {
     return failure(KILNRT_ERROR, "out of memory");
+  } catch (const std::logic_error& error) {
+    return failure(KILNRT_ERROR, str("a fault in KilnRT itself, which is worth reporting: ", error.what()).c_str());
   } catch (const std::exception& error) {
     return failure(KILNRT_ERROR, error.what());
   }

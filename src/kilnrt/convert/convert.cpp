@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "kilnrt/convert/common.h"
+#include "kilnrt/convert/complex.h"
 #include "kilnrt/convert/scope.h"
 
 namespace kilnrt {
@@ -116,7 +116,7 @@ class Attempt {
                   " is a float or a bool that may vary");
     Shape shape;
     for (const aten::Meta::Size& size : meta.sizes) shape.push_back(input_size(size));
-    ports.push_back({Port::Kind::tensor, name});
+    ports.push_back({meta.is_complex ? Port::Kind::complex : Port::Kind::tensor, name});
     return scope_.own(input(network(), name, {meta.dtype, shape}),
                       {.traced = &meta, .input = static_cast<int>(inputs_.size())});
   }
@@ -138,7 +138,9 @@ class Attempt {
       ports.push_back({Port::Kind::constant, name, constant_of(datum)});
       return;
     }
-    ports.push_back({datum.is_number() ? Port::Kind::number : Port::Kind::tensor, name});
+    const Port::Kind of_tensor =
+        is_complex(argument, program_.graph) ? Port::Kind::complex : Port::Kind::tensor;
+    ports.push_back({datum.is_number() ? Port::Kind::number : of_tensor, name});
     network().outputs.push_back(value_of(network(), datum, datum.element_type()));
   }
 

@@ -14,13 +14,18 @@ namespace kilnrt {
 #define KILNRT_FAMILIES(X) \
   X(activation) \
   X(binary) \
+  X(bits) \
+  X(complex) \
   X(contraction) \
   X(control) \
   X(creation) \
   X(cumulative) \
+  X(flex_attention) \
+  X(fourier) \
   X(group_norm) \
   X(indexing) \
   X(joining) \
+  X(linalg) \
   X(loss) \
   X(normalization) \
   X(numbers) \
@@ -34,11 +39,14 @@ namespace kilnrt {
   X(rearrange) \
   X(recurrent) \
   X(reduction) \
+  X(region_pooling) \
   X(resample) \
+  X(scans) \
   X(scatter) \
   X(sequences) \
   X(sorting) \
   X(special) \
+  X(statistics) \
   X(transformer) \
   X(unary) \
   X(views)

@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "kilnrt/base/hooks.h"
-#include "kilnrt/convert/common.h"
+#include "kilnrt/convert/complex.h"
+#include "kilnrt/convert/foreach.h"
 #include "kilnrt/convert/precision.h"
 
 namespace kilnrt {
@@ -173,7 +174,8 @@ void Scope::observe(const Datum& datum) {
 }
 
 Datum Scope::apply(const Row& row, const Call& call) const {
-  if (call.node().target.starts_with("higher_order.")) return row.convert(call);
+  if (call.node().target.starts_with("higher_order.") || has_complex(call.node(), call.graph()))
+    return row.convert(call);
   if (autocast) return convert_autocast(row, call);
   if (conversion_.options.precision && !stays_float32 && !call.node().stays_float32)
     return convert_narrowed(row, call, *conversion_.options.precision);
@@ -226,7 +228,8 @@ void Scope::convert(const aten::Node& node, const Match& match, const aten::Grap
   if (plain_name(node) == "_has_compatible_shallow_copy_type") {
     memory().refuse_outright("an assignment to a tensor's `data` is not in the exported graph");
   }
-  refuse_unless(match.row != nullptr, "there is no converter for it");
+  refuse_unless(match.row != nullptr, "there is no converter for it",
+                match.row == nullptr && has_complex(node, graph) ? " on complex tensors" : "");
   if (computes_with_unknown(node, names)) {
     for (const Argument& result : node.results) names[result.text] = {};
     return;
@@ -286,6 +289,26 @@ void Scope::skip(const aten::Node& node, const Match& match, const aten::Graph& 
   }
 }
 
+void Scope::visit(const aten::Node& node, const aten::Graph& graph, Names& names) {
+  const Match match = has_complex(node, graph) ? find_complex_converter(node) : find_converter(node.target);
+  std::string reason;
+  try {
+    return convert(node, match, graph, names);
+  } catch (const FormatError&) {
+    throw;
+  } catch (const Interrupted&) {
+    throw;
+  } catch (const std::bad_alloc&) {
+    throw;
+  } catch (const std::logic_error& error) {
+    reason = str("its converter does not expect these arguments (", error.what(), ")");
+  } catch (const std::exception& error) {
+    reason = error.what();
+  }
+  conversion_.refused.push_back({*network_.origin, reason, conversion_.position, match.row != nullptr});
+  skip(node, match, graph, names);
+}
+
 std::vector<Datum> Scope::run(const aten::Graph& graph, std::vector<Datum> inputs, bool outermost) {
   refuse_unless(inputs.size() == graph.inputs.size(), "a graph takes ", graph.inputs.size(), " inputs, not ",
                 inputs.size());
@@ -299,19 +322,11 @@ std::vector<Datum> Scope::run(const aten::Graph& graph, std::vector<Datum> input
     check_interrupt();
     if (outermost) conversion_.position = static_cast<int>(&node - graph.nodes.data());
     network_.origin = std::make_shared<Origin>(Origin{node.name, node.target, node.source});
-    const Match match = find_converter(node.target);
-    try {
-      convert(node, match, graph, names);
-    } catch (const FormatError&) {
-      throw;
-    } catch (const Interrupted&) {
-      throw;
-    } catch (const std::bad_alloc&) {
-      throw;
-    } catch (const std::exception& error) {
-      conversion_.refused.push_back(
-          {*network_.origin, error.what(), conversion_.position, match.row != nullptr});
-      skip(node, match, graph, names);
+    if (auto calls = calls_of_foreach(node)) {
+      for (const aten::Node& call : conversion_.expanded.emplace_back(std::move(*calls)))
+        visit(call, graph, names);
+    } else {
+      visit(node, graph, names);
     }
   }
   network_.origin = outer;

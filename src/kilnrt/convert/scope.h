@@ -14,7 +14,8 @@ struct Conversion {
   std::vector<UnsupportedNode> refused;
   std::set<const aten::Meta*> mistraced = {};
   Memory memory = {};
-  int position = -1;  // of the outermost node being converted
+  std::deque<std::vector<aten::Node>> expanded = {};  // from _foreach_ operators; `memory` points to nodes
+  int position = -1;                                  // of the outermost node being converted
 };
 
 class Scope {
@@ -51,6 +52,7 @@ class Scope {
  private:
   using Names = std::unordered_map<std::string, Datum>;
 
+  void visit(const aten::Node& node, const aten::Graph& graph, Names& names);
   void convert(const aten::Node& node, const Match& match, const aten::Graph& graph, Names& names);
   bool is_mistraced(const aten::Argument& argument, const aten::Graph& graph) const;
   Datum apply(const Row& row, const Call& call) const;

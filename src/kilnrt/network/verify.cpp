@@ -304,6 +304,7 @@ class Verifier {
       const op::Window& w = a.windows[i - 2];
       expect(w.stride.range().min >= 1 && w.dilation.range().min >= 1,
              "a stride or dilation is not positive");
+      expect(is_static({w.stride, w.before, w.dilation}), "a stride, padding or dilation is not constant");
       same({w.size}, {weight.size(i)});
     }
     bias(shape_[1]);

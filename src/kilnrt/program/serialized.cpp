@@ -1,5 +1,6 @@
 #include "kilnrt/program/serialized.h"
 
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
@@ -21,6 +22,9 @@ const std::map<int64_t, DType> dtypes = {
     {6, DType::f16},  {7, DType::f32},     {8, DType::f64},     {12, DType::boolean}, {13, DType::bf16},
     {28, DType::u16}, {29, DType::f8e4m3}, {30, DType::f8e5m2}, {34, DType::u32},
 };
+
+// By the type of their parts.
+const std::map<int64_t, DType> complex_dtypes = {{10, DType::f32}, {11, DType::f64}};
 
 using Names = std::map<int64_t, std::string>;
 const Names other_dtypes = {
@@ -142,6 +146,18 @@ void admit_few_boxes(Graph& graph) {
   }
 }
 
+Meta as_pairs(Meta meta, DType part) {
+  for (Meta::Size& stride : meta.strides) {
+    if (stride) stride = 2 * *stride;
+  }
+  if (meta.offset) meta.offset = 2 * *meta.offset;
+  meta.sizes.emplace_back(2);
+  meta.strides.emplace_back(1);
+  meta.dtype = part;
+  meta.is_complex = true;
+  return meta;
+}
+
 class GraphReader {
  public:
   explicit GraphReader(const Json& ranges) : ranges_(ranges) {}
@@ -217,6 +233,9 @@ class GraphReader {
 
     if (const auto found = dtypes.find(integer(json.at("dtype"))); found != dtypes.end()) {
       meta.dtype = found->second;
+    } else if (const auto part = complex_dtypes.find(integer(json.at("dtype")));
+               part != complex_dtypes.end()) {
+      meta = as_pairs(std::move(meta), part->second);
     } else {
       meta.unsupported = "dtype " + name_in(other_dtypes, json.at("dtype"));
     }
@@ -253,11 +272,19 @@ class GraphReader {
     if (tag == "as_device") return worded(Kind::string, text(value.at("type")));
     if (tag == "as_layout") return worded(Kind::string, name_in(layouts, value));
     if (tag == "as_memory_format") return worded(Kind::string, name_in(memory_formats, value));
-    if (tag == "as_complex") return worded(Kind::unsupported, "a complex number");
+    if (tag == "as_complex") {
+      const auto part = [&](const char* key) {
+        return Argument{.kind = Kind::real, .number = real(value.at(key))};
+      };
+      return {.kind = Kind::list, .items = {part("real"), part("imag")}, .is_complex = true};
+    }
+    if (tag == "as_string_to_argument") return worded(Kind::string, "options");
     if (tag == "as_graph") {
       return {.kind = Kind::graph, .graph = std::make_shared<Graph>(graph(value.at("graph"), depth))};
     }
     if (tag != "as_scalar_type") return worded(Kind::unsupported, "an argument of kind " + tag);
+    if (const auto part = complex_dtypes.find(integer(value)); part != complex_dtypes.end())
+      return {.kind = Kind::dtype, .dtype = part->second, .is_complex = true};
     const auto found = dtypes.find(integer(value));
     if (found == dtypes.end()) return worded(Kind::unsupported, "dtype " + name_in(other_dtypes, value));
     return {.kind = Kind::dtype, .dtype = found->second};
@@ -342,14 +369,26 @@ std::vector<Payload> payloads_of(const Json& json) {
         .weight = {.name = name}, .file = text(entry.at("path_name")), .pickled = entry.at("use_pickle")};
     if (!payload.pickled) {
       const Json& meta = entry.at("tensor_meta");
-      const auto dtype = dtypes.find(integer(meta.at("dtype")));
-      if (dtype == dtypes.end() || integer(meta.at("layout")) != strided_layout) continue;
+      const bool is_complex = complex_dtypes.contains(integer(meta.at("dtype")));
+      const auto& table = is_complex ? complex_dtypes : dtypes;
+      const auto dtype = table.find(integer(meta.at("dtype")));
+      if (dtype == table.end() || integer(meta.at("layout")) != strided_layout) continue;
       HostWeight& weight = payload.weight;
       weight.dtype = dtype->second;
       for (const Json& size : list(meta.at("sizes"))) weight.sizes.push_back(integer(size.at("as_int")));
       for (const Json& stride : list(meta.at("strides")))
         weight.strides.push_back(integer(stride.at("as_int")));
       payload.offset = integer(meta.at("storage_offset").at("as_int"));
+      if (is_complex) {
+        const auto twice = [](int64_t& count) {
+          require<FormatError>(!__builtin_mul_overflow(count, 2, &count),
+                               "a stride or an offset is too large");
+        };
+        std::ranges::for_each(weight.strides, twice);
+        twice(payload.offset);
+        weight.sizes.push_back(2);
+        weight.strides.push_back(1);
+      }
     }
     payloads.push_back(std::move(payload));
   }

@@ -3,12 +3,11 @@
 #include <utility>
 
 #include "kilnrt/convert/common.h"
+#include "kilnrt/convert/graphs.h"
 #include "kilnrt/convert/scope.h"
 
 namespace kilnrt {
 namespace {
-
-using Data = std::vector<Datum>;
 
 Datum list_of(Data items) {
   Datum list = Values();
@@ -16,19 +15,28 @@ Datum list_of(Data items) {
   return list;
 }
 
-const aten::Graph& graph_at(const Call& c, size_t position) {
-  if (c.at(position).graph == nullptr) refuse("argument ", position, " must be a graph");
-  return *c.at(position).graph;
-}
-
-// A region's graph is converted in line. The arguments after it are its inputs.
+// A region's graph is converted in line. The arguments after itare its inputs.
 Datum region(const Call& c, size_t position) {
   Data inputs;
   for (size_t i = 0; i < c.count(); ++i) {
     const Datum& argument = c.at(i);
     if (i > position) inputs.push_back(argument);
   }
-  return list_of(c.scope().run(graph_at(c, position), inputs));
+  return list_of(c.scope().run(graph_in(c.at(position)), inputs));
+}
+
+// One graph may serve several calls, and a size that depends on data is then another in each.
+Datum nested_region(const Call& c) {
+  Scope scope(c.scope(), c.network());
+  c.at(1);  // its name
+  Data inputs;
+  for (size_t i = 2; i < c.count(); ++i) inputs.push_back(c.at(i));
+  Data results = scope.run(graph_in(c.at(0)), inputs);
+  // PyTorch lets no result be a view of an operand, and a view would outlive the scope.
+  for (Datum& result : results) {
+    if (result.tensor != nullptr) scope.memory().observe(*std::exchange(result.tensor, nullptr), c.network());
+  }
+  return list_of(results);
 }
 
 Datum autocast_region(const Call& c) {
@@ -77,22 +85,11 @@ struct Nested {
   std::shared_ptr<Network> network = std::make_shared<Network>();
 };
 
-Values values_among(const Data& operands) {
-  Values values;
-  for (const Datum& operand : operands) {
-    if (operand.value) values.push_back(operand.value);
-  }
-  return values;
-}
-
-bool binds_its_sizes(const Network& network, const Shape& shape) {
-  for (const Layer& layer : network.layers()) {
+bool is_bound_in(const Network& network, const Expr& size) {
+  return std::ranges::any_of(network.layers(), [&](const Layer& layer) {
     const auto* bind = std::get_if<op::Bind>(&layer.op);
-    for (const Expr& size : shape) {
-      if (bind != nullptr && depends_on(size, bind->symbol)) return true;
-    }
-  }
-  return false;
+    return bind != nullptr && depends_on(size, bind->symbol);
+  });
 }
 
 Datum results_of(const Call& c, Value layer, const Network& network) {
@@ -110,39 +107,75 @@ Datum results_of(const Call& c, Value layer, const Network& network) {
   return list_of(results);
 }
 
-Datum branch(const Call& c) {
-  const Value condition = reshape(value_of(c.network(), c.at(0), DType::boolean), {});
-  const Data& operands = c.at(3).items;
-  const Nested first(c, graph_at(c, 1), operands), second(c, graph_at(c, 2), operands);
-
-  // Where the branches' sizes differ, both are restated as the size of whichever runs.
-  std::optional<Expr> taken = c.at(0).is_number() ? std::optional(c.at(0).integer) : std::nullopt;
-  for (size_t i = 0; i < first.network->outputs.size(); ++i) {
-    Value &a = first.network->outputs[i], &b = second.network->outputs.at(i);
-    refuse_unless(!binds_its_sizes(*first.network, a.shape()) && !binds_its_sizes(*second.network, b.shape()),
-                  "the size of a result depends on data within a branch");
-    if (a.shape() == b.shape()) continue;
-    if (!taken) taken = size_from(condition, {0, 1});
-    Shape grow_a, grow_b;
-    for (int axis = 0; axis < a.rank(); ++axis) {
-      const Expr size = choose(*taken, a.size(axis), b.size(axis));
-      grow_a.push_back(size - a.size(axis));
-      grow_b.push_back(size - b.size(axis));
-    }
-    a = pad(a, Shape(a.rank(), 0), grow_a, 0);
-    b = pad(b, Shape(b.rank(), 0), grow_b, 0);
+struct Branches {
+  explicit Branches(const Call& c)
+      : condition(reshape(value_of(c.network(), c.at(0), DType::boolean), {})),
+        operands(c.at(3).items),
+        sides{Nested(c, graph_in(c.at(1)), operands).network,
+              Nested(c, graph_in(c.at(2)), operands).network} {
+    refuse_unless(sides[0]->outputs.size() == sides[1]->outputs.size(),
+                  "the branches differ in their results");
   }
-  Values inputs = values_among(operands);
-  inputs.insert(inputs.begin(), condition);
-  return results_of(c, c.network().add(op::If{first.network, second.network}, inputs, {}), *first.network);
+
+  Value add() const {
+    Values inputs = values_among(operands);
+    inputs.insert(inputs.begin(), condition);
+    return condition.network().add(op::If{sides[0], sides[1]}, inputs, {});
+  }
+
+  Value condition;
+  Data operands;
+  std::array<std::shared_ptr<Network>, 2> sides;
+};
+
+// A size that a branch learns from data must be known outside before the result is made. So the branch runs
+// twice, and the first time only as far as it takes to give that size.
+Shape measure(const Call& c, const std::vector<std::pair<size_t, int>>& places) {
+  if (places.empty()) return {};
+  const Branches first_run(c);
+  for (const auto& side : first_run.sides) {
+    Values sizes;
+    for (const auto& [output, axis] : places)
+      sizes.push_back(size_value(*side, side->outputs[output].size(axis)));
+    side->outputs = sizes;
+  }
+  const Value layer = first_run.add();
+  Shape sizes;
+  for (int i = 0; i < places.size(); ++i)
+    sizes.push_back(size_from(c.network().add(op::Result{i}, {layer}, {DType::i64, {}}), {.min = 0}));
+  return sizes;
 }
 
-bool is_random(const Network& network) {
-  return std::ranges::any_of(network.layers(), [](const Layer& layer) {
-    const auto* branches = std::get_if<op::If>(&layer.op);
-    if (branches != nullptr) return is_random(*branches->then_branch) || is_random(*branches->else_branch);
-    return std::holds_alternative<op::Seed>(layer.op);
-  });
+Datum branch(const Call& c) {
+  const Branches branches(c);
+  Network &first = *branches.sides[0], &second = *branches.sides[1];
+  // Where the branches' sizes differ, both are restated as the size of whichever runs.
+  std::optional<Expr> taken = c.at(0).is_number() ? std::optional(c.at(0).integer) : std::nullopt;
+  std::vector<Shape> shapes;
+  std::vector<std::pair<size_t, int>> from_data;
+  for (size_t i = 0; i < first.outputs.size(); ++i) {
+    shapes.push_back(first.outputs[i].shape());
+    for (int axis = 0; axis < first.outputs[i].rank(); ++axis) {
+      const Expr a = first.outputs[i].size(axis), b = second.outputs[i].size(axis);
+      if (is_bound_in(first, a) || is_bound_in(second, b)) {
+        from_data.emplace_back(i, axis);
+      } else if (a != b) {
+        if (!taken) taken = size_from(branches.condition, {0, 1});
+        shapes[i][axis] = choose(*taken, a, b);
+      }
+    }
+  }
+  const Shape measured = measure(c, from_data);
+  for (size_t i = 0; i < measured.size(); ++i) shapes[from_data[i].first][from_data[i].second] = measured[i];
+  for (const auto& side : branches.sides) {
+    for (size_t i = 0; i < shapes.size(); ++i) {
+      Value& x = side->outputs[i];
+      Shape growth;
+      for (int axis = 0; axis < x.rank(); ++axis) growth.push_back(shapes[i].at(axis) - x.size(axis));
+      x = pad(x, Shape(x.rank(), 0), growth, 0);
+    }
+  }
+  return results_of(c, branches.add(), first);
 }
 
 Datum loop(const Call& c) {
@@ -153,9 +186,9 @@ Datum loop(const Call& c) {
     refuse_unless(carried.kind == Datum::Kind::tensor, "a loop can carry only tensors and integers");
   }
   operands.insert(operands.end(), c.at(3).items.begin(), c.at(3).items.end());
-  const Nested condition(c, graph_at(c, 0), operands), body(c, graph_at(c, 1), operands);
-  refuse_unless(!is_random(*condition.network) && !is_random(*body.network),
-                "a random operator in a loop would draw the same numbers on every turn");
+  const Nested condition(c, graph_in(c.at(0)), operands), body(c, graph_in(c.at(1)), operands);
+  refuse_if_random(*condition.network);
+  refuse_if_random(*body.network);
   Value& goes_on = condition.network->outputs.at(0);
   goes_on = reshape(cast(goes_on, DType::boolean), {});
   const Value layer = c.network().add(op::While{condition.network, body.network}, values_among(operands), {});
@@ -168,6 +201,7 @@ Rows control_converters() {
   return {
       {"higher_order::wrap_with_set_grad_enabled", [](const Call& c) { return region(c, 1); }},
       {"higher_order::wrap_with_autocast", autocast_region},
+      {"higher_order::invoke_subgraph", nested_region},
       {"higher_order::cond", branch},
       {"higher_order::while_loop", loop},
   };

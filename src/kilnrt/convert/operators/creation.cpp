@@ -21,14 +21,19 @@ bool changes_nothing(const Call& c) {
   return from->dtype == to->dtype && from->device == to->device && same_layout(*from, *to);
 }
 
-Datum reinterpret(const Call& c) {
-  const Value x = c.self();
-  const DType dtype = c.dtype().value_or(x.dtype());
-  if (dtype == x.dtype()) return x;
-  const bool same_size = size_of(dtype) == size_of(x.dtype());
-  refuse_unless(same_size && size_of(dtype) >= 4, "a view of ", x.dtype(), " as ", dtype,
-                " is not supported");
-  return bitcast(x, dtype);
+// A tensor that is written out in the graph, since a branch or a loop's body has no weights.
+Datum literal_tensor(const Call& c) {
+  const DType dtype = c.result_dtype();
+  const std::vector<Datum>& numbers = c["values"].items;
+  const Shape shape = c.sizes("size");
+  refuse_unless(count_of(shape) == std::ssize(numbers), "the values do not fit the shape");
+  std::vector<char> data(numbers.size() * size_of(dtype));
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    const std::optional<Scalar> number = numbers[i].constant();
+    if (!number) refuse("the values must be numbers");
+    number->to(dtype).write(dtype, &data[i * size_of(dtype)]);
+  }
+  return constant(c.network(), Bytes::copy_of(data.data(), data.size()), {dtype, shape});
 }
 
 Datum copy(const Call& c) {
@@ -119,7 +124,7 @@ Rows creation_converters() {
       {"contiguous", same, changes_nothing},
       {"to type_as", to, changes_nothing},
       {"_to_copy prims::convert_element_type", to},
-      {"view.dtype", reinterpret, always},
+      {"kilnrt::tensor", literal_tensor},
       {"copy", copy},
       {"fill", filled("value")},
       {"full full_like new_full", filled("fill_value")},

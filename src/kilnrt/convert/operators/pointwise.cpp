@@ -1,7 +1,7 @@
 // Elementwise operators that are made of several scalar functions.
 #include <limits>
 
-#include "kilnrt/convert/composite.h"
+#include "kilnrt/convert/complex.h"
 #include "kilnrt/convert/device.h"
 
 namespace kilnrt {
@@ -23,12 +23,6 @@ Value lerp(const Call& c, Value start) {
   const Value end = wide_operand(c, "end", c.result_dtype()),
               weight = wide_operand(c, "weight", c.result_dtype());
   return select(lt(abs(weight), 0.5), start + weight * (end - start), end - (end - start) * (1 - weight));
-}
-
-Value hypotenuse(Value a, Value b) {
-  const Value large = maximum(abs(a), abs(b)), small = minimum(abs(a), abs(b));
-  const Value length = select(eq(large, 0), 0, large * sqrt(1 + square(small / large)));
-  return select(is_infinite(a) | is_infinite(b), HUGE_VAL, length);
 }
 
 Value log_add_exp2(Value a, Value b) {

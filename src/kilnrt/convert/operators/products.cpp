@@ -43,24 +43,34 @@ Datum add_product(const Call& c) {
 Value convolution(const Call& c, int rank, bool transposed) {
   const Value weight = factor(c, 1);
   const bool batched = c.self().rank() == weight.rank();
-  const Value x = batched ? factor(c, 0) : unsqueeze(factor(c, 0), 0);
+  Value x = batched ? factor(c, 0) : unsqueeze(factor(c, 0), 0);
   const std::string mode = c.text("padding");
   const Shape stride = per_axis(c, "stride", rank, {1}), dilation = per_axis(c, "dilation", rank, {1});
   const Shape padding = mode.empty() ? per_axis(c, "padding", rank, {0}) : Shape(rank, 0);
   const Shape extra = per_axis(c, "output_padding", rank, {0});
 
   op::Convolution attributes{.groups = c.integer("groups", 1), .transposed = transposed};
-  Shape sizes;
+  // A window is constant, so padding that varies is added to the input, or cut from a transposed one's
+  // result.
+  Shape sizes, margins = {0, 0};
   for (int i = 0; i < rank; ++i) {
     const Expr size = x.size(2 + i), reach = dilation[i] * (weight.size(2 + i) - 1);
     const Expr before = mode == "same" ? floordiv(reach, 2) : padding[i];
     const Expr both = mode == "same" ? reach : 2 * before;
-    attributes.windows.push_back({weight.size(2 + i), stride[i], before, dilation[i]});
+    refuse_unless(stride[i].is_constant() && dilation[i].is_constant(),
+                  "the stride and dilation must be fixed");
+    margins.push_back(before.is_constant() ? 0 : before);
+    attributes.windows.push_back({weight.size(2 + i), stride[i], before - margins.back(), dilation[i]});
     sizes.push_back(transposed ? (size - 1) * stride[i] - both + reach + extra[i] + 1
                                : floordiv(size + both - reach - 1, stride[i]) + 1);
     if (x.size(0) != 0) c.network().guard(less(0, sizes[i]), "the input is too small for the convolution");
   }
-  const Value result = convolve(attributes, x, weight, optional_factor(c, "bias"), c.settled(sizes));
+  sizes = c.settled(sizes);
+  Shape uncut = sizes;
+  if (!transposed) x = pad(x, margins, margins, 0);
+  for (int i = 0; transposed && i < rank; ++i) uncut[i] = sizes[i] + margins[2 + i];
+  Value result = convolve(attributes, x, weight, optional_factor(c, "bias"), uncut);
+  for (int i = 0; transposed && i < rank; ++i) result = slice(result, 2 + i, margins[2 + i], sizes[i]);
   return batched ? result : squeeze(result, 0);
 }
 

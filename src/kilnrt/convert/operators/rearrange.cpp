@@ -42,6 +42,16 @@ Datum quarter_turns(const Call& c) {
 
 // --- Triangles and diagonals
 
+// A tall matrix that wraps starts its diagonal again after each gap of one row.
+Datum fill_diagonal(const Call& c) {
+  const Value x = c.self();
+  Values at = all_positions(c.network(), x.shape());
+  if (c.flag("wrap") && x.rank() == 2) at[0] = map(Fn::rem, at[0], size_like(at[0], x.size(1) + 1));
+  Value on_diagonal = eq(at.at(0), at.at(1));
+  for (int axis = 2; axis < x.rank(); ++axis) on_diagonal = on_diagonal & eq(at[0], at[axis]);
+  return select(on_diagonal, c.operand("fill_value", x.dtype()), x);
+}
+
 // For each element of a matrix, the number of its diagonal.
 Value diagonal_numbers(Network& network, const Shape& matrix) {
   return positions(network, matrix, 1) - positions(network, matrix, 0);
@@ -241,6 +251,7 @@ Rows rearrange_converters() {
       {"triu", triangle(true)},
       {"tril", triangle(false)},
       {"diag", diag},
+      {"fill_diagonal", fill_diagonal},
       {"diag_embed", diag_embed},
       {"diagflat", [](const Call& c) { return embed_diagonal(flatten(c.self()), c.integer("offset", 0)); }},
       {"trace",

@@ -289,10 +289,12 @@ Value affine_grid(const Call& c, Value theta) {
 
 // The mean of a grid of samples in each bin of each box. The axes are [box, row, column, 2 of samples].
 Value roi_align(const Call& c, Value x) {
+  // In this form each bin has channels of its own.
+  const bool position_sensitive = c.node().target.starts_with("torchvision.ps_");
   const Value boxes = cast(c.tensor("rois"), x.dtype());
   const Shape bins = {c.size("pooled_height"), c.size("pooled_width")};
   const int64_t ratio = c.integer("sampling_ratio");
-  const bool aligned = c.flag("aligned");
+  const bool aligned = c.flag("aligned", position_sensitive);
   const auto field = [&](int index) { return along_axis(pick(boxes, 1, index), 0, 5); };
   const auto edge = [&](int index) { return field(index) * c.real("spatial_scale") - (aligned ? 0.5 : 0); };
 
@@ -314,9 +316,16 @@ Value roi_align(const Call& c, Value x) {
     taps.push_back(taps_around(select(counted, clamp(point, 0, size - 1), -2), Mode::linear));
     count = count * samples;
   }
-  const Value values = sample(move_axis(x, 1, 3), taps, {cast(field(0), DType::i64)});
-  const Value means = sum(values, {3, 4}) / unsqueeze(maximum(count, 1), -1);
-  return move_axis(reshape(means, Shape{boxes.size(0)} + bins + Shape{x.size(1)}), 3, 1);
+  Value images = move_axis(x, 1, 3), image = cast(field(0), DType::i64);
+  if (position_sensitive) {
+    const Expr each = count_of(bins), channels = floordiv(x.size(1), each);
+    images = permute(reshape(x, {x.size(0), channels, each, x.size(2), x.size(3)}), {0, 2, 3, 4, 1});
+    images = reshape(images, {x.size(0) * each, x.size(2), x.size(3), channels});
+    image = image * size_like(image, each) + reshape(iota(c.network(), each), bins + Shape{1, 1});
+  }
+  const Value means = sum(sample(images, taps, {image}), {3, 4}) /
+                      unsqueeze(position_sensitive ? count : maximum(count, 1), -1);
+  return move_axis(reshape(means, Shape{boxes.size(0)} + bins + Shape{images.size(3)}), 3, 1);
 }
 
 // Samples the displaced patches, and multiplies them by the weight.
@@ -359,7 +368,7 @@ Rows resample_converters() {
       {"_upsample_bicubic2d_aa", upsample(Mode::cubic, true)},
       {"grid_sampler grid_sampler_2d grid_sampler_3d", grid_sample},
       {"affine_grid_generator", widening(affine_grid)},
-      {"torchvision::roi_align", widening(roi_align)},
+      {"torchvision::roi_align torchvision::ps_roi_align", widening(roi_align)},
       {"torchvision::deform_conv2d", deformable_convolution},
   };
 }

@@ -170,7 +170,13 @@ Value select_of(const Call& c, Value x) {
 }
 
 Datum narrow(const Call& c) {
-  return narrowed(c, c.self(), c.axis("dim", c.self().rank()), c.size("start"), c.size("length"));
+  const Value x = c.self();
+  const int axis = c.axis("dim", x.rank());
+  if (c["start"].kind != Datum::Kind::tensor) return narrowed(c, x, axis, c.size("start"), c.size("length"));
+  // A gather spares the host a wait for the start.
+  refuse_unless(&x.network() == &c.tensor("start").network(),
+                "a write through a view that starts at a tensor");
+  return take(x, axis, iota(x.network(), c.size("length")) + wrap_indices(c.tensor("start"), x.size(axis)));
 }
 
 Value diagonal_of(const Call& c, Value x) {
