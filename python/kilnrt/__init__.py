@@ -1,18 +1,21 @@
 """KilnRT, an inference compiler for PyTorch models. Importing it does not import torch."""
 
-from .compat import Device, Input, compile, dtype, dynamo, explain, logging, runtime, save
+from .compat import Device, Input, compile, dtype, dynamo, explain, load, logging, runtime, save
 from .compiler import compare, quantized_program
 from .converters import converter
 from .core import hooks
 from .core.native import library
-from .engine import Engine, load, refit
-from .errors import Error, FallbackWarning, FormatError, InputError, UnsupportedError
+from .engine import Engine, refit
+from .errors import Error, ExportError, FallbackWarning, FormatError, InputError, UnsupportedError
 from .generation.compiler import compile_generator
 from .generation.generator import Generator
 from .moved import module_named as __getattr__  # noqa: F401
+from .mutable import MutableModule
 from .targets import save_onnx, save_tensorrt
 
 hooks.install()
+
+MutableTorchTensorRTModule = MutableModule
 
 __version__: str = library.kilnrt_version().decode()
 
@@ -20,11 +23,14 @@ __all__ = [
     "Device",
     "Engine",
     "Error",
+    "ExportError",
     "FallbackWarning",
     "FormatError",
     "Generator",
     "Input",
     "InputError",
+    "MutableModule",
+    "MutableTorchTensorRTModule",
     "UnsupportedError",
     "compare",
     "compile",

@@ -1,5 +1,6 @@
 """kilnrt.compile: export the model, then build its engine."""
 
+import contextlib
 import inspect
 import warnings
 from collections.abc import Collection, Mapping
@@ -7,6 +8,7 @@ from typing import Any
 
 from .errors import InputError, UnsupportedError
 from .inputs import arguments_of
+from .progress import stage
 
 
 def compile(
@@ -17,6 +19,9 @@ def compile(
     dynamic_shapes: Any = None,
     device: Any = None,
     precision: Any = None,
+    float32_ops: Collection[Any] = (),
+    float32_nodes: Collection[str] = (),
+    float32_above: float | None = None,
     quantize: str | None = None,
     calibration: Any = None,
     require_full_compilation: bool = False,
@@ -34,6 +39,10 @@ def compile(
     lowers the arithmetic of a float32 model. The engine has its own copy of the weights, unless
     `share_weights` lets it read the model's in place: they must then not change, but for a refit.
 
+    Whatever the precision, these stay in float32: `float32_ops`; nodes whose name or module path matches a
+    pattern in `float32_nodes`; and those that meet a number beyond `float32_above`, on the arguments that
+    `calibration` lists or else on the example.
+
     `quantize`, "fp8", "int8" or "int4", quantises the large linear layers of a copy. With `calibration`, a
     list of arguments, "int8" covers activations and convolutions too.
 
@@ -47,6 +56,7 @@ def compile(
     from .pytorch import fallback
     from .pytorch.build import build_engine, build_methods
     from .pytorch.coverage import Rules
+    from .pytorch.float32 import kept_in_float32
     from .pytorch.quantization.schemes import quantized
 
     rules = Rules(torch_executed_ops, torch_executed_modules, min_block_size)
@@ -56,26 +66,34 @@ def compile(
         "thorough_tuning": thorough_tuning,
         "share_weights": share_weights,
     }
-    if isinstance(model, Mapping):
-        given = _by_method(model, inputs=inputs, kwarg_inputs=kwarg_inputs, dynamic_shapes=dynamic_shapes)
-        programs, examples = {}, {}
-        for name, method in model.items():
-            programs[name], examples[name] = _export(method, *(each.get(name) for each in given))
-            rules.refuse_any(programs[name])
-        programs = quantized(programs, quantize, *_by_method(model, calibration=calibration))
-        return build_methods(programs, examples, device=device, **options)
+    float32 = float32_ops, float32_nodes, float32_above
+    with stage("compiling"), contextlib.ExitStack() as marks:
+        if isinstance(model, Mapping):
+            given = _by_method(model, inputs=inputs, kwarg_inputs=kwarg_inputs, dynamic_shapes=dynamic_shapes)
+            (samples,) = _by_method(model, calibration=calibration)
+            programs, examples = {}, {}
+            for name, method in model.items():
+                programs[name], examples[name] = _export(method, *(each.get(name) for each in given))
+                rules.refuse_any(programs[name])
+                marks.enter_context(kept_in_float32(programs[name], examples[name], *float32, samples.get(name)))
+            programs = quantized(programs, quantize, samples)
+            return build_methods(programs, examples, device=device, **options)
 
-    program, examples = _export(model, inputs, kwarg_inputs, dynamic_shapes)
-    program = quantized({"": program}, quantize, {"": calibration})[""]
-    try:
-        rules.refuse_any(program)
-        return build_engine(program, device=device, examples=examples, **options)
-    except UnsupportedError as error:
-        if require_full_compilation:
-            raise
-        refusal = error
-    if (module := fallback.build(program, rules, device, **options)) is None:
-        raise refusal
+        program, example = _export(model, inputs, kwarg_inputs, dynamic_shapes)
+        real = example or (arguments_of(inputs, kwarg_inputs) if inputs is not None or kwarg_inputs else None)
+        marks.enter_context(kept_in_float32(program, real, *float32, calibration))
+        program = quantized({"": program}, quantize, {"": calibration})[""]
+        try:
+            rules.refuse_any(program)
+            module = build_engine(program, device=device, examples=example, **options)
+        except UnsupportedError:
+            if (
+                require_full_compilation
+                or (module := fallback.build(program, rules, device, **options)) is None
+            ):
+                raise
+    if example is not None:
+        module.stand_in_for(model, *example)
     return module
 
 
@@ -151,6 +169,7 @@ def compare(model: Any, inputs: Any = None, *, tolerance: float | None = None, *
     With `quantize`, PyTorch runs the original model, so this shows where quantising loses accuracy.
     """
     from .pytorch import accuracy
+    from .pytorch.float32 import kept_in_float32
     from .pytorch.quantization.schemes import TOLERANCES
 
     program, rules, given = _prepare(model, inputs, settings)
@@ -161,4 +180,6 @@ def compare(model: Any, inputs: Any = None, *, tolerance: float | None = None, *
     if given["quantize"] is not None:
         options["quantize"] = lambda pure: _quantized(pure, given)
         tolerance = TOLERANCES.get(given["quantize"]) if tolerance is None else tolerance
-    return accuracy.compare_layers(program, call, rules, tolerance, given["device"], **options)
+    float32 = (given[name] for name in ("float32_ops", "float32_nodes", "float32_above", "calibration"))
+    with kept_in_float32(program, call, *float32):
+        return accuracy.compare_layers(program, call, rules, tolerance, given["device"], **options)

@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from . import compiler
-from .core.layouts import InputLayouts, shared_memory
+from .core.layouts import shared_memory
 from .errors import Error, FallbackWarning, InputError, UnsupportedError
 from .pytorch.coverage import source_of, training_operators
 from .pytorch.dynamo_graph import (
@@ -27,7 +27,7 @@ from .pytorch.dynamo_graph import (
     seems_written,
     weight_index,
 )
-from .pytorch.fallback import FallbackModule
+from .pytorch.fallback import FallbackModule, takes
 from .pytorch.frozen import FrozenWeights, watcher
 from .pytorch.quantization.subclasses import is_quantized
 from .settings import show, translate
@@ -198,18 +198,7 @@ class _Variant:
 
     def fits(self, inputs: Sequence[Any]) -> bool:
         """Whether the sizes and strides are ones that it was built for. A call checks that first."""
-        module, values = self.module, self.arguments.of(inputs)
-        try:
-            if isinstance(module, FallbackModule):
-                module.check(values)
-                return True
-            names = [port["name"] for port in module.info["inputs"]]
-            if layouts := InputLayouts.of(module.info["signature"]["input_layouts"], names):
-                layouts.check(values)
-            module.prepare(*(getattr(x, "shape", (x, 0)) for x in values))
-        except InputError:
-            return False
-        return True
+        return takes(self.module, self.arguments.of(inputs))
 
 
 class _Declined(Exception):

@@ -9,6 +9,12 @@ class UnsupportedError(Error):
     """The model needs something that KilnRT cannot do exactly."""
 
 
+class ExportError(UnsupportedError, RuntimeError):
+    """PyTorch cannot trace the model. `original` is PyTorch's own exception."""
+
+    original: Exception
+
+
 class InputError(Error):
     """A call's arguments do not fit the engine. The engine stays usable."""
 

@@ -27,6 +27,7 @@ class Input:
             raise InputError("an Input takes either a shape, or a min_shape and a max_shape")
         self.min_shape, self.max_shape = tuple(min_shape), tuple(max_shape)
         self.opt_shape = self.max_shape if opt_shape is None else tuple(opt_shape)
+        self.opt_shapes = [self.opt_shape]  # all that the engine is tuned for
         self.dtype = dtype
         shapes = self.min_shape, self.opt_shape, self.max_shape
         if len(set(map(len, shapes))) > 1 or not all(

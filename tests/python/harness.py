@@ -26,6 +26,7 @@ PROGRAM = (Path(kilnrt.__file__).parent / "lib" / "libkilnrt.so").resolve().with
 
 # Transcendental functions differ by a few units in the last place between libraries. Other types are exact.
 RTOL = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+RTOL |= {torch.complex128: RTOL[torch.float64], torch.complex64: RTOL[torch.float32]}
 
 
 class Call(torch.nn.Module):

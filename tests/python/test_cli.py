@@ -101,7 +101,7 @@ def test_methods_and_sessions(device, tmp_path):
 
 def test_a_package_serves_for_its_model_whatever_else_it_holds(tmp_path):
     def spectrum(total, x):
-        return torch.fft.fft(x)
+        return torch.linalg.svdvals(x.reshape(1, -1))
 
     done = command("inspect", package(tmp_path / "a.pt2", other=spectrum, model=torch.mul), "--json")
     assert json.loads(done.stdout)["methods"] == ["forward"]

@@ -200,11 +200,11 @@ def test_derived_sizes(device):
 def test_every_unsupported_node_is_listed_with_its_line():
     class Model(nn.Module):
         def forward(self, x):
-            spectrum = torch.fft.rfft(x).abs()
+            spectrum = torch.linalg.svdvals(x).abs()
             return torch.linalg.eigvalsh(x @ x.T).relu(), spectrum
 
     with pytest.raises(kilnrt.UnsupportedError) as caught:
         kilnrt.compile(Model(), [randn(3, 4)], require_full_compilation=True)
-    for part in ("fft_rfft", "linalg_eigvalsh", "test_control_flow.py", "spectrum = torch.fft"):
+    for part in ("linalg_svdvals", "linalg_eigvalsh", "test_control_flow.py", "spectrum = torch.linalg"):
         assert part in str(caught.value)
     assert "aten.relu" not in str(caught.value)

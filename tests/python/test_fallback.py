@@ -78,8 +78,8 @@ def without_gradient(x):
         torch_executed_modules=[nn.GELU],
     ),
     Split("min_block_size", 1, lambda x: opaque(x.sin()).cos().exp(), randn(3), min_block_size=2),
-    Split("complex", 2, lambda x: torch.fft.fft(x.sin()).abs() + 1, randn(8)),
-    Split("complex_argument", 1, lambda z: z.abs().sin(), randn(3, dtype=torch.complex64)),
+    Split("complex", 2, lambda x: torch.fft.fft(x.sin()).atan().abs() + 1, randn(8)),
+    Split("complex_argument", 1, lambda z: z.atan().abs().sin(), randn(3, dtype=torch.complex64)),
     Split("decomposes_the_rest", 1, lambda x: opaque(torch.special.spherical_bessel_j0(x)), randn(3)),
     Split("layout", 1, lambda x: opaque(x.t().sin()).t().view(-1), randn(2, 3)),
     Split(

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.fx import Node
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..errors import InputError
 from .coverage import Rules, lower, source_of, target_of
 from .fallback import FallbackModule, on_device, signature_of
 from .partition import is_view
@@ -58,6 +59,17 @@ def _distance(got: torch.Tensor, want: torch.Tensor) -> float:
     scale = theirs[theirs.isfinite()].norm().clamp(min=1e-30)
     # Wide integers may differ by less than a float64 can show.
     return float(((ours - theirs)[~same].norm() / scale).nan_to_num(math.inf, math.inf).clamp(min=1e-19))
+
+
+@torch.no_grad()
+def check_agreement(compiled: Any, program: Any, call: Any) -> None:
+    """Raises unless the results are as near to the program's as any half precision would be."""
+    got, want = (tree_leaves(module(*call[0], **call[1])) for module in (compiled, program.module()))
+    tensors = [(x, y) for x, y in zip(got, want, strict=True) if isinstance(y, torch.Tensor)]
+    if (error := max((_distance(x, y) for x, y in tensors), default=0)) > max(_TOLERANCES.values()):
+        raise InputError(
+            f"the refitted engine differs from the program by {error:.1e}: is it of the same model?"
+        )
 
 
 def _eager_values(program: Any, arguments: list[Any]) -> dict[Node, Any]:

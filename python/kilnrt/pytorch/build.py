@@ -14,6 +14,7 @@ from ..core.session import Origin, Session
 from ..engine import Engine
 from ..errors import InputError, UnsupportedError
 from ..inputs import Input
+from ..progress import GRAPHS, logger, stage
 from .module import CompiledModule
 from .program import NativeProgram, decompose, read, refusal, unsupported_nodes
 
@@ -63,10 +64,18 @@ def build_methods(
             native.library.kilnrt_build_methods, names, handles, len(read), options, kept=kept
         )
 
-    engine = Engine(Session.first(_with_native([*programs.values()], build), origins.__getitem__))
-    for name, method in engine.methods.items():
-        _tune(method, leaves[name] or tree_leaves(programs[name].example_inputs))
+    with stage("building the engine"):
+        engine = Engine(Session.first(_with_native([*programs.values()], build), origins.__getitem__))
+        for name, method in engine.methods.items():
+            _tune(method, leaves[name] or tree_leaves(programs[name].example_inputs))
+            _log(name, method)
     return CompiledModule(engine)
+
+
+def _log(name: str, method: Engine) -> None:
+    logger.debug("%s is %s, with %d steps", name, method, len(method.info["steps"]))
+    for what in ("network", "optimized", "plan") if logger.isEnabledFor(GRAPHS) else ():
+        logger.log(GRAPHS, "%s of %s:\n%s", what, name, method.describe(what))
 
 
 def with_native_program(program: Any, work: Callable[[Any], Any]) -> Any:
@@ -119,9 +128,14 @@ def _placement(program: Any, device: Any, leaves: list[Any]) -> tuple[str | None
 
 
 def _tune(engine: Engine, leaves: list[Any]) -> None:
-    """An engine with fixed shapes has tuned itself. Any other is tuned for its examples."""
-    shapes = [leaf.opt_shape if isinstance(leaf, Input) else getattr(leaf, "shape", None) for leaf in leaves]
+    """An engine with fixed shapes has tuned itself. Any other is tuned for its examples, and each profile."""
+    choices = [
+        leaf.opt_shapes if isinstance(leaf, Input) else [leaf.shape]
+        for leaf in leaves
+        if hasattr(leaf, "shape") or isinstance(leaf, Input)
+    ]
     if any(port["min_shape"] != port["max_shape"] for port in engine.info["inputs"]):
-        # Without a full set of shapes that fits, the first call tunes.
-        with contextlib.suppress(InputError):
-            engine.prepare(*(shape for shape in shapes if shape is not None))
+        for index in range(max(map(len, choices), default=0)):
+            # Without a full set of shapes that fits, the first call tunes.
+            with contextlib.suppress(InputError):
+                engine.prepare(*(shapes[index % len(shapes)] for shapes in choices))

@@ -69,10 +69,13 @@ class Rules:
         self.modules = {m if isinstance(m, str) else f"{m.__module__}.{m.__qualname__}" for m in modules}
         self.min_block_size = min_block_size
 
+    def names_operator(self, node: Node) -> bool:
+        name = _out_of_place(target_of(node))
+        return not self.ops.isdisjoint((name, name.rpartition(".")[0]))
+
     def reason(self, node: Node) -> str | None:
         for inner in _nested(node):
-            name = _out_of_place(target_of(inner))
-            if not self.ops.isdisjoint((name, name.rpartition(".")[0])):
+            if self.names_operator(inner):
                 return "torch_executed_ops names it"
             if any(
                 self.modules.intersection(owner) for owner in inner.meta.get("nn_module_stack", {}).values()

@@ -14,6 +14,7 @@ from ..core.layouts import InputLayouts, shared_memory
 from ..core.signature import Signature, as_shape
 from ..errors import FallbackWarning, InputError, UnsupportedError
 from . import report
+from .attributes import StandsIn
 from .build import build_engine
 from .coverage import Rules, is_plain, leave_whole, lower, writes
 from .program import input_layouts, unsupported_nodes
@@ -112,7 +113,7 @@ class _ArgumentChecker:
         return value.shape
 
 
-class FallbackModule(torch.nn.Module):
+class FallbackModule(StandsIn):
     """What kilnrt.compile gives when some operators run in PyTorch. `engines` holds the rest, in order."""
 
     # A pickle of release 0.1.0 has none of these.
@@ -184,7 +185,7 @@ class FallbackModule(torch.nn.Module):
         self.eval()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        outputs = self.run_flat(self._signature.flatten(args, kwargs))
+        outputs = self.run_flat(self._signature.flatten(args, kwargs and self.without_defaults(kwargs)))
         return self._signature.nest([outputs[index] for index in self._results])
 
     @property
@@ -283,6 +284,24 @@ class FallbackModule(torch.nn.Module):
         raise UnsupportedError(
             f"a .kiln file runs without PyTorch, but these operators need it:\n{self.report.list_fallbacks()}"
         )
+
+
+def takes(module: Any, values: Sequence[Any]) -> bool:
+    """Whether what kilnrt.compile gave was built for the sizes and strides of these tensors and integers."""
+    try:
+        if isinstance(module, FallbackModule):
+            module.check(values)
+            return True
+        values = [
+            arrays.as_pairs(x, "") if isinstance(x, torch.Tensor) and x.is_complex() else x for x in values
+        ]
+        names = [port["name"] for port in module.info["inputs"]]
+        if layouts := InputLayouts.of(module.info["signature"]["input_layouts"], names):
+            layouts.check(values)
+        module.prepare(*(getattr(x, "shape", (x, 0)) for x in values))
+    except InputError:
+        return False
+    return True
 
 
 def _lower(program: Any, rules: Rules, device: Any) -> tuple[Any, dict[Any, str], str]:

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-import torch
+from .attributes import StandsIn
 
 if TYPE_CHECKING:
     from ..engine import Engine
 
 
-class CompiledModule(torch.nn.Module):
-    """What kilnrt.compile gives. It also has the engine's attributes, such as `steps` and `synchronize`."""
+class CompiledModule(StandsIn):
+    """What kilnrt.compile gives. It has the engine's attributes, and the model's plain ones."""
 
     def __init__(self, engine: "Engine") -> None:
         super().__init__()
@@ -17,11 +17,15 @@ class CompiledModule(torch.nn.Module):
         self.training = False
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.engine(*args, **kwargs)
+        return self.engine(*args, **(kwargs and self.without_defaults(kwargs)))
 
     def session(self) -> "CompiledModule":
         """The same model on the same weights, with state of its own."""
-        return CompiledModule(self.engine.session())
+        other = CompiledModule(self.engine.session())
+        vars(other).update(
+            {name: vars(self)[name] for name in vars(self).keys() & {"_attributes", "_defaults", "device"}}
+        )
+        return other
 
     def __getattr__(self, name: str) -> Any:
         engine = self.__dict__.get("engine")

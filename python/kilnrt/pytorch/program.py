@@ -10,6 +10,7 @@ import torch
 from ..core import arrays, native
 from ..core.native import library
 from ..errors import UnsupportedError
+from ..progress import stage
 from .modes import modes_restored
 from .partition import storages_of
 from .recurrent import shapes_alone
@@ -150,7 +151,7 @@ def decompose(program: Any, refused: list[UnsupportedNode], kept: Set[str] = fro
         if name in missing or (name not in kept and known.isdisjoint((name, name.rpartition(".")[0])))
     }
     try:
-        with shapes_alone():
+        with stage(f"decomposing {', '.join(sorted(missing & available.keys())) or 'vmap'}"), shapes_alone():
             return rewrite(program, table)
     except Exception:  # what cannot be decomposed is reported as unsupported
         return None

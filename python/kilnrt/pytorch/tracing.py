@@ -11,6 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ..errors import InputError
 from ..inputs import Input, arguments_of
+from ..progress import stage
+from .detection import traceable_detection
+from .export_errors import short_errors
 from .modes import RecordAliases
 from .quantization.subclasses import with_plain_weights
 from .recurrent import shapes_alone
@@ -55,7 +58,10 @@ def export(
             raise InputError("give ranges of shapes either as kilnrt.Input or as dynamic_shapes, not as both")
         dynamic_shapes = shapes.dynamic_shapes(model, args, kwargs)
     with (
+        stage(f"exporting {type(model).__name__}"),
+        short_errors(),
         torch.no_grad(),
+        traceable_detection(),
         shapes_alone(),
         _plain_pooling_sizes(),
         _plain_einsum(dynamic_shapes),

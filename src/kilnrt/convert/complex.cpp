@@ -90,7 +90,7 @@ bool has_complex(const aten::Node& node, const aten::Graph& graph) {
 }
 
 Match find_complex_converter(const aten::Node& node) {
-  const Match real = find_converter(node.target);
+  Match real = find_converter(node.target);
   // These hand the pairs on to their graphs.
   if (is_among(node,
                "cond while_loop scan map_impl invoke_subgraph wrap_with_autocast wrap_with_set_grad_enabled"))

@@ -168,7 +168,11 @@ Datum non_maximum_suppression(const Call& c) {
   const Value shared = area(maximum(minimum(unsqueeze(high, 1), high) - maximum(unsqueeze(low, 1), low), 0));
   const Value overlap = shared / (unsqueeze(area(high - low), 1) + area(high - low) - shared);
   const Values at = all_positions(c.network(), {count, count});
-  const Value beats = lt(at[0], at[1]) & gt(cast(overlap, DType::f64), c.real("iou_threshold"));
+  Value beats = lt(at[0], at[1]) & gt(cast(overlap, DType::f64), c.real("iou_threshold"));
+  if (c.has("groups")) {
+    const Value groups = take(c.tensor("groups"), 0, order);
+    beats = beats & eq(unsqueeze(groups, 1), groups);
+  }
 
   const auto step = [](const Values& in) {
     const Value stays = ~sum_over(unsqueeze(in[1], 1) & in[2], 0);
@@ -239,7 +243,7 @@ Rows sorting_converters() {
       {"isin", is_in},
       {"_unique2 unique_dim", [](const Call& c) { return distinct(c, false); }},
       {"unique_consecutive unique_dim_consecutive", [](const Call& c) { return distinct(c, true); }},
-      {"torchvision::nms", non_maximum_suppression},
+      {"torchvision::nms kilnrt::grouped_nms", non_maximum_suppression},
       {"bincount", bin_count},
       {"histc", histogram_counts},
       {"nonzero_static", nonzero_static},
