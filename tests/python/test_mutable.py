@@ -190,7 +190,12 @@ def test_what_always_changes_is_not_compiled_for_ever():
             assert_close(module(x, 2.0), x * 2)
 
 
-def test_a_bad_index_is_the_callers_error():
+def test_a_bad_call_is_the_callers_error():
+    module = MutableModule(Model())
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        module(randn(2, 5))
+    check(module, randn(2, 4), engines=1)
+
     module = MutableModule(nn.Embedding(3, 2).eval())
     module(torch.tensor([0, 1]))
     with pytest.raises(kilnrt.InputError):

@@ -112,7 +112,12 @@ def _reasons(program: Any, rules: Rules) -> dict[Node, str]:
         tensors = [x for near in (node, *node.all_input_nodes) for x in tensors_of(near)]
         if odd := [x for x in tensors if not is_plain(x)]:
             kind = odd[0].dtype if odd[0].layout == torch.strided else odd[0].layout
-            reasons[node] = f"no engine can hold a {kind} tensor"
+            is_pairs = arrays.has_native_type(odd[0])
+            reasons[node] = (
+                "a split model keeps complex tensors in PyTorch"
+                if is_pairs
+                else f"no engine can hold a {kind} tensor"
+            )
     reasons |= {
         calls[node.position]: node.reason for node in unsupported_nodes(program) if node.position >= 0
     }

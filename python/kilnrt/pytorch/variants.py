@@ -124,17 +124,25 @@ class Variants:
             self._idle_builds = 0
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._needs_pytorch(args, kwargs):
-            call, unfit = _Call(args, kwargs), list[_Variant]()
-            while variant := self._variant_for(call, unfit):
-                values = [call.leaves[at] for at in variant.taken]
-                try:
-                    return variant.module(*values)
-                except InputError:
-                    if takes(variant.module, values):
-                        raise
-                    unfit.append(variant)
-        return self.model.forward(*args, **kwargs)
+        if self._needs_pytorch(args, kwargs):
+            return self.model.forward(*args, **kwargs)
+        call, unfit = _Call(args, kwargs), list[_Variant]()
+        while isinstance(found := self._variant_for(call, unfit), _Variant):
+            values = [call.leaves[at] for at in found.taken]
+            try:
+                return found.module(*values)
+            except InputError:
+                if takes(found.module, values):
+                    raise
+                unfit.append(found)
+        # If this fails too, the fault was the call's, and says nothing of the next.
+        result = self.model.forward(*args, **kwargs)
+        if found is not None:
+            with self._lock:
+                self._kinds.setdefault(call.kind, _Kind(call.sizes)).is_closed = True
+            name = type(self.model).__name__
+            warnings.warn(f"{name} runs in PyTorch for such calls: {found}", FallbackWarning, stacklevel=3)
+        return result
 
     def _needs_pytorch(self, args: Any, kwargs: Any) -> bool:
         """To train the model, or to trace it."""
@@ -145,7 +153,8 @@ class Variants:
             or any(getattr(x, "requires_grad", False) for x in tree_leaves((args, kwargs)))
         )
 
-    def _variant_for(self, call: _Call, unfit: list[_Variant]) -> _Variant | None:
+    def _variant_for(self, call: _Call, unfit: list[_Variant]) -> _Variant | str | None:
+        """Or else why there is none, unless that has been said."""
         with self._lock:
             self._catch_up()
             self._calls += 1
@@ -157,15 +166,12 @@ class Variants:
                 return None
             try:
                 variant = self._build(call, kind)
-            except UnsupportedError as error:
-                if self.settings.get("require_full_compilation"):
+            except Exception as error:
+                is_settings = isinstance(error, Error) and not isinstance(error, UnsupportedError)
+                is_urgent = isinstance(error, Warning | MemoryError | torch.OutOfMemoryError)
+                if is_settings or is_urgent or self.settings.get("require_full_compilation"):
                     raise
-                kind.is_closed = True
-                name = type(self.model).__name__
-                warnings.warn(
-                    f"{name} runs in PyTorch for such calls: {error}", FallbackWarning, stacklevel=4
-                )
-                return None
+                return str(error)
             kind.variants.insert(0, variant)
             return variant
 
@@ -234,17 +240,18 @@ class Variants:
         is_first = not any(variant.fixed == call.fixed for variant in kind.variants)
         if self.expected and is_first and all(n > 1 for n in self._expected_sizes(call)):
             shapes = call.ranges(self.expected)
-        taken = [
-            at for at, x in enumerate(call.leaves) if isinstance(x, torch.Tensor) or shapes[at] is not None
-        ]
-        integers = {at: x for at, x in enumerate(call.leaves) if type(x) is int and at not in taken}
-
         assert self._snapshot is not None
         with self._snapshot.only_read():
-            module = self._compile(call, taken, tuple(shapes[at] for at in taken))
+            try:
+                variant = self._compile(call, shapes)
+            except UnsupportedError as error:
+                if shapes.count(None) == len(shapes):
+                    raise
+                logger.info("the sizes stay fixed, since with dynamic ones %s", error)
+                variant = self._compile(call, [None] * len(shapes))
         # A model may set attributes of its own in its first call.
         self._snapshot = Snapshot(self.model)
-        return _Variant(module, call.fixed, taken, integers)
+        return variant
 
     def _expected_sizes(self, call: _Call) -> list[int]:
         """Those of the call that the user has said will vary."""
@@ -252,7 +259,11 @@ class Variants:
         axes = [(sizes, r.items() if isinstance(r, Mapping) else enumerate(r)) for sizes, r in pairs if r]
         return [sizes[axis] for sizes, dims in axes for axis, dim in dims if dim is not None]
 
-    def _compile(self, call: _Call, taken: list[int], shapes: tuple[Any, ...]) -> Any:
+    def _compile(self, call: _Call, shapes: list[Any]) -> _Variant:
+        taken = [
+            at for at, x in enumerate(call.leaves) if isinstance(x, torch.Tensor) or shapes[at] is not None
+        ]
+        dynamic = tuple(shapes[at] for at in taken)
         twin = _twin(self.model)
         forward = twin.forward
 
@@ -273,9 +284,10 @@ class Variants:
             module = compiler.compile(
                 twin,
                 [examples[at] for at in taken],
-                dynamic_shapes=(shapes,) if any(shape is not None for shape in shapes) else None,
+                dynamic_shapes=(dynamic,) if any(shape is not None for shape in dynamic) else None,
                 **self.settings,
             )
         if module.written_weights if isinstance(module, FallbackModule) else module.info["state"]:
             raise UnsupportedError("it writes to its own buffers, which an engine would do to copies of them")
-        return module
+        integers = {at: x for at, x in enumerate(call.leaves) if type(x) is int and at not in taken}
+        return _Variant(module, call.fixed, taken, integers)

@@ -54,9 +54,10 @@ def _is_watchable(tensor: torch.Tensor) -> bool:
     return arrays.has_native_type(tensor) and arrays.has_data(tensor) and tensor.numel() > 0
 
 
-def _is_library_object(value: Any) -> bool:
-    """Such as a lock or a logger, whose insides change and mean nothing to the model."""
-    return callable(value) or type(value).__module__.partition(".")[0] in ("logging", "threading", "builtins")
+def _has_settings(value: Any) -> bool:
+    """Not a class or a Python module, nor a lock or a logger, whose insides change and mean nothing here."""
+    is_library = type(value).__module__.partition(".")[0] in ("builtins", "logging", "threading")
+    return hasattr(value, "__dict__") and not is_library and not isinstance(value, type)
 
 
 class Snapshot:
@@ -97,12 +98,11 @@ class Snapshot:
             self.structure[path] = type(value)
             self._containers += [value] if isinstance(value, dict | list | set) else []
             self._visit_items(value.items() if isinstance(value, dict) else enumerate(value), path, depth + 1)
-        elif depth < _DEPTH and hasattr(value, "__dict__") and not _is_library_object(value):
-            self.structure[path] = type(value)
-            self._containers.append(vars(value))
-            self._visit_items(vars(value).items(), path, depth + 1)
         else:
             self.structure[path] = id(value), [value]  # which keeps the id its own
+            if depth < _DEPTH and _has_settings(value):
+                self._containers.append(vars(value))
+                self._visit_items(vars(value).items(), path, depth + 1)
 
     def _visit_items(self, items: Iterable[tuple[Any, Any]], path: str, depth: int) -> None:
         for key, item in items:

@@ -29,7 +29,8 @@ kilnrt_status guarded(const Work& work) noexcept {
   } catch (const std::bad_alloc&) {
     return failure(KILNRT_ERROR, "out of memory");
   } catch (const std::logic_error& error) {
-    return failure(KILNRT_ERROR, str("a fault in KilnRT itself, which is worth reporting: ", error.what()).c_str());
+    return failure(KILNRT_ERROR,
+                   str("a fault in KilnRT itself, which is worth reporting: ", error.what()).c_str());
   } catch (const std::exception& error) {
     return failure(KILNRT_ERROR, error.what());
   }

@@ -109,7 +109,8 @@ std::string source_of(std::string_view trace) {
     const size_t quote = frame.find(middle, opening.size());
     if (quote == std::string_view::npos) continue;
     const std::string_view file = frame.substr(opening.size(), quote - opening.size());
-    const bool own = !file.starts_with("torch/") && file.find("-packages/torch/") == std::string_view::npos;
+    const bool own = !file.starts_with("torch/") && !file.starts_with("<eval_with_key>") &&
+                     file.find("-packages/torch/") == std::string_view::npos;
     if (have_own && !own) continue;
     have_own = own;
     const std::string_view after = frame.substr(quote + middle.size());

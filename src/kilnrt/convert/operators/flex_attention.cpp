@@ -10,13 +10,14 @@ namespace kilnrt {
 namespace {
 
 // Given tensors that broadcast in the place of scalars, these give the result for each. So does a lookup.
+// They are spelled as plain_name gives them, without a last underscore.
 constexpr std::string_view elementwise =
     "add sub rsub mul div true_divide floor_divide remainder fmod pow neg abs sign reciprocal square sqrt "
     "rsqrt exp "
     "exp2 expm1 log log2 log10 log1p sin cos tanh sigmoid erf relu gelu silu softplus floor ceil round trunc "
     "minimum maximum min.other max.other clamp clamp_min clamp_max where masked_fill eq ne lt le gt ge "
-    "__and__ "
-    "__or__ __xor__ __lshift__ __rshift__ bitwise_and bitwise_or bitwise_xor bitwise_not logical_and "
+    "__and_ "
+    "__or_ __xor_ __lshift_ __rshift_ bitwise_and bitwise_or bitwise_xor bitwise_not logical_and "
     "logical_or "
     "logical_xor logical_not to _to_copy type_as clone detach alias zeros_like ones_like full_like new_zeros "
     "new_ones new_full _assert_tensor_metadata index";
