@@ -126,7 +126,8 @@ def _around(variants: Any) -> Any:
     def forward(*args: Any, **kwargs: Any) -> Any:
         return variants(args, kwargs)
 
-    module = object.__new__(_subclass(type(model)))
+    model_class: Any = type(model)
+    module = object.__new__(_subclass(model_class))
     for name, value in (
         ("__dict__", vars(model)),
         ("_kilnrt_variants", variants),

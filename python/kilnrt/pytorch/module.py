@@ -22,9 +22,8 @@ class CompiledModule(StandsIn):
     def session(self) -> "CompiledModule":
         """The same model on the same weights, with state of its own."""
         other = CompiledModule(self.engine.session())
-        vars(other).update(
-            {name: vars(self)[name] for name in vars(self).keys() & {"_attributes", "_defaults", "device"}}
-        )
+        for name in vars(self).keys() & {"_attributes", "_defaults", "device"}:
+            setattr(other, name, vars(self)[name])
         return other
 
     def __getattr__(self, name: str) -> Any:

@@ -35,7 +35,7 @@ def _covariance(x: Any, **_: Any) -> Any:
     return x.new_empty(shape, dtype=torch.result_type(x, 1.0))
 
 
-_RESULTS = {
+_RESULTS: dict[Any, Any] = {
     **dict.fromkeys([aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input], _recurrent),
     **dict.fromkeys([aten.quantile.default, aten.quantile.scalar], _quantile),
     **dict.fromkeys([aten.nanquantile.default, aten.nanquantile.scalar], _quantile),
