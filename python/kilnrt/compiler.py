@@ -75,7 +75,9 @@ def compile(
             for name, method in model.items():
                 programs[name], examples[name] = _export(method, *(each.get(name) for each in given))
                 rules.refuse_any(programs[name])
-                marks.enter_context(kept_in_float32(programs[name], examples[name], *float32, samples.get(name)))
+                marks.enter_context(
+                    kept_in_float32(programs[name], examples[name], *float32, samples.get(name))
+                )
             programs = quantized(programs, quantize, samples)
             return build_methods(programs, examples, device=device, **options)
 
