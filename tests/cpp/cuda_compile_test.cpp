@@ -43,8 +43,10 @@ TEST(CudaCompiles, MatmulWithAnEpilogue) {
   const Expr rows = Expr::symbol("rows", {1, 1 << 20});
   const Value x = input(network, "x", {DType::f16, {rows, 512}});
   const Value y = matmul(x, weights(network, DType::f16, {512, 512}), weights(network, DType::f16, {512}));
-  expect_compiles(network, map(Fn::erf, y) * y + x, {"128x128 ping-pong", "128x256 shared", "single split 1"},
-                  {{rows, 8192}});
+  expect_compiles(
+      network, map(Fn::erf, y) * y + x,
+      {"128x128 ping-pong", "128x256 finishers paired", "128x256 finishers few", "single split 1"},
+      {{rows, 8192}});
 }
 
 TEST(CudaCompiles, MatmulWithOddColumnsSplitAlongK) {
@@ -52,6 +54,22 @@ TEST(CudaCompiles, MatmulWithOddColumnsSplitAlongK) {
   const Value x = input(network, "x", {DType::bf16, {40, 1024}});
   const Value y = matmul(x, weights(network, DType::bf16, {1024, 101}), weights(network, DType::bf16, {101}));
   expect_compiles(network, y, {"split 1", "split 4"});
+}
+
+TEST(CudaCompiles, Float32MatmulInTerms) {
+  Network network;
+  const Value x = input(network, "x", {DType::f32, {4096, 200}});
+  const Value y = matmul(x, weights(network, DType::f32, {200, 512}), weights(network, DType::f32, {512}));
+  expect_compiles(network, map(Fn::erf, y), {"128x128 shared in terms"});
+}
+
+TEST(CudaCompiles, ConvolutionOfVolumes) {
+  Network network;
+  const Value x = input(network, "x", {DType::f16, {1, 32, 64, 64, 64}});
+  const op::Window window{.before = 1};
+  const Value y = convolve({{window, window, window}}, x, weights(network, DType::f16, {32, 32, 3, 3, 3}), {},
+                           {64, 64, 64});
+  expect_compiles(network, y + x, {"512x32 finishers sliding"});
 }
 
 TEST(CudaCompiles, StemConvolutionInTf32) {

@@ -141,21 +141,27 @@ std::optional<SimpleEpilogue> as_simple_epilogue(const kernel::Step& step) {
   return node->buffer == in_registers ? std::optional(simple) : std::nullopt;
 }
 
-Planar planar(const kernel::Convolution& convolution) {
-  const auto& windows = convolution.attributes.windows;
-  const Shape& in = convolution.x.sizes;
-  const Shape& out = convolution.out.sizes;
-  if (windows.size() == 1) return {{}, windows[0], in[0], 1, in[2], 1, out[2]};
-  return {windows[0], windows[1], in[0], in[2], in[3], out[2], out[3]};
+Geometry geometry_of(const kernel::Convolution& convolution) {
+  std::vector<op::Window> windows = convolution.attributes.windows;
+  Shape in = convolution.x.sizes;
+  Shape out = convolution.out.sizes;
+  while (windows.size() < 3) {
+    windows.emplace(windows.begin());
+    for (Shape* sizes : {&in, &out}) sizes->insert(sizes->begin() + 2, 1);
+  }
+  return {windows[0], windows[1], windows[2], in[0], in[2], in[3], in[4], out[2], out[3], out[4]};
 }
 
-void define_windows(Source& source, const Planar& g) {
-  const std::pair<const char*, Expr> values[] = {{"TAPS_Y", g.y.size},         {"TAPS_X", g.x.size},
-                                                 {"STRIDE_Y", g.y.stride},     {"STRIDE_X", g.x.stride},
-                                                 {"DILATION_Y", g.y.dilation}, {"DILATION_X", g.x.dilation},
-                                                 {"BEFORE_Y", g.y.before},     {"BEFORE_X", g.x.before},
-                                                 {"OUT_Y", g.out_y},           {"OUT_X", g.out_x}};
-  for (const auto& [macro, value] : values) source.define(macro, value);
+void define_windows(Source& source, const Geometry& g) {
+  for (const auto& [axis, window, out] :
+       {std::tie("_Z", g.z, g.out_z), std::tie("_Y", g.y, g.out_y), std::tie("_X", g.x, g.out_x)}) {
+    const std::pair<const char*, Expr> values[] = {{"TAPS", window.size},
+                                                   {"STRIDE", window.stride},
+                                                   {"DILATION", window.dilation},
+                                                   {"BEFORE", window.before},
+                                                   {"OUT", out}};
+    for (const auto& [macro, value] : values) source.define(str(macro, axis).c_str(), value);
+  }
 }
 
 }  // namespace kilnrt::cuda

@@ -27,13 +27,13 @@ struct SimpleEpilogue {
 
 std::optional<SimpleEpilogue> as_simple_epilogue(const kernel::Step& step);
 
-// A convolution's geometry with exactly two spatial axes: a single one is the second.
-struct Planar {
-  op::Window y, x;
-  Expr images, in_y, in_x, out_y, out_x;
+// A convolution's geometry with exactly three spatial axes, of which it has the last.
+struct Geometry {
+  op::Window z, y, x;
+  Expr images = 1, in_z = 1, in_y = 1, in_x = 1, out_z = 1, out_y = 1, out_x = 1;
 };
 
-Planar planar(const kernel::Convolution& convolution);
-void define_windows(Source& source, const Planar& geometry);
+Geometry geometry_of(const kernel::Convolution& convolution);
+void define_windows(Source& source, const Geometry& geometry);
 
 }  // namespace kilnrt::cuda

@@ -13,6 +13,11 @@ DEVICE void barrier_arrive(unsigned barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+DEVICE void barrier_arrive_in_block(int rank, unsigned barrier) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(barrier) : "r"(rank));
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 DEVICE void barrier_expect(unsigned barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
@@ -54,6 +59,15 @@ DEVICE void copy_box(unsigned to, unsigned barrier, const TensorMap& map, int x,
       : "memory");
 }
 
+// To the same address, and the same barrier, in both blocks of a cluster.
+DEVICE void copy_box_to_pair(unsigned to, unsigned barrier, const TensorMap& map, int x, int y, int z) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%2, {%3, %4, %5}], [%1], %6;" ::"r"(to),
+      "r"(barrier), "l"(&map), "r"(x), "r"(y), "r"(z), "h"((unsigned short)3)
+      : "memory");
+}
+
 DEVICE void prefetch_box(const TensorMap& map, int x, int y, int z) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x), "r"(y),
                "r"(z));
@@ -67,6 +81,23 @@ DEVICE void copy_windows(unsigned to, unsigned barrier, const TensorMap& map, in
       " [%0], [%2, {%3, %4, %5, %6}], [%1], {%7, %8};" ::"r"(to),
       "r"(barrier), "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(dx), "h"(dy)
       : "memory");
+}
+
+DEVICE void copy_windows(unsigned to, unsigned barrier, const TensorMap& map, int channel, int x, int y,
+                         int z, int image, unsigned short dx, unsigned short dy, unsigned short dz) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%2, {%3, %4, %5, %6, %7}], [%1], {%8, %9, %10};" ::"r"(to),
+      "r"(barrier), "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(z), "r"(image), "h"(dx), "h"(dy), "h"(dz)
+      : "memory");
+}
+
+// A warp's 16 by 16 halves, as products leave them. Lane i gives the address of row i % 16, column i / 16
+// * 8.
+DEVICE void store_matrices(unsigned address, const unsigned (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }

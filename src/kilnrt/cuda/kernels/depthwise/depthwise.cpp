@@ -15,14 +15,14 @@ struct Tiling {
 };
 
 Expr thread_count(const kernel::Convolution& conv, const Tiling& t) {
-  const Planar g = planar(conv);
+  const Geometry g = geometry_of(conv);
   return g.images * ceildiv(g.out_y, t.y) * ceildiv(g.out_x, t.x) * floordiv(conv.x.sizes[1], t.width);
 }
 
 // In cycles: the longer of issuing every thread's instructions and of one thread's own latency.
 std::optional<double> estimate(const kernel::Step& step, const Tiling& t, const Setting& setting) {
   const auto& conv = std::get<kernel::Convolution>(step.work);
-  const Planar g = planar(conv);
+  const Geometry g = geometry_of(conv);
   const auto span = [](const op::Window& w, int tile) {
     return ((tile - 1) * w.stride + (w.size - 1) * w.dilation + 1).value();
   };
@@ -41,7 +41,7 @@ std::optional<double> estimate(const kernel::Step& step, const Tiling& t, const 
 
 Launch write(const kernel::Step& step, const Tiling& t, const Setting& setting) {
   const auto& conv = std::get<kernel::Convolution>(step.work);
-  const Planar g = planar(conv);
+  const Geometry g = geometry_of(conv);
   Source source(setting);
   source.line("using Element = ", stored_type(conv.x.dtype), ";");
   define_windows(source, g);

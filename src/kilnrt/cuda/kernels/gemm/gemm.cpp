@@ -4,139 +4,127 @@
 #include "kilnrt/cuda/codegen/epilogue.h"
 #include "kilnrt/cuda/codegen/scalar.h"
 #include "kilnrt/cuda/codegen/wgmma.h"
+#include "kilnrt/cuda/kernels/gemm/problem.h"
 #include "kilnrt/cuda/kernels/gemm/tiling.h"
 #include "kilnrt/cuda/kernels/generators.h"
 
 namespace kilnrt::cuda {
 namespace {
 
-using kernel::View;
+// The places at the end of each line that are no rows of the result.
+int64_t halo_of(const Gemm& p, int64_t slide) { return (slide - 1) * p.geometry.x.dilation.value(); }
 
-// Rows of `channels` from a, against [columns, taps, channels] from b. With groups, each share of the
-// columns has its own `channels` of a row.
-struct Gemm {
-  View a, b;
-  std::optional<View> bias;
-  Expr rows, columns, channels, a_pitch, b_pitch;
-  Planar geometry = {{}, {}, 1, 1, 1, 1, 1};
-  bool has_windows = false;
-  int64_t groups = 1;
-  Shape conditions = {};  // that TMA sets
-};
-
-std::optional<Gemm> describe(const kernel::Matmul& m, const Setting& setting) {
-  if (m.a.sizes.size() != 2 || m.a.strides[1] != 1 || m.b.strides[0] != 1) return std::nullopt;
-  if (m.out.dtype != m.a.dtype) return std::nullopt;
-  if (m.a.dtype == DType::f32 && !setting.options.tf32_matmul) return std::nullopt;
-  const Expr& depth = m.a.sizes[1];
-  return Gemm{m.a,
-              m.b,
-              m.bias,
-              m.a.sizes[0],
-              m.b.sizes[1],
-              depth,
-              m.a.sizes[0] == 1 ? depth : m.a.strides[0],
-              m.b.sizes[1] == 1 ? depth : m.b.strides[1]};
+Expr places_of(const Gemm& p, int64_t slide) {
+  const Geometry& g = p.geometry;
+  return p.rows + g.images * g.out_z * g.out_y * halo_of(p, slide);
 }
 
-// How far the last window's corner is from the input's last pixel.
-Expr upper_corner(const op::Window& w, const Expr& in, const Expr& out) {
-  return (out - 1) * w.stride - w.before + 1 - in;
-}
-
-std::optional<Gemm> describe(const kernel::Convolution& c, const Setting& setting) {
-  if (c.attributes.transposed || c.attributes.windows.size() > 2) return std::nullopt;
-  if (c.x.dtype == DType::f32 && !setting.options.tf32_convolution) return std::nullopt;
-  const Planar g = planar(c);
-  const auto tma_can = [&](const op::Window& w) {
-    return is_static({w.size, w.before}) && w.stride.value() <= 8 && std::abs(w.before.value()) < 128 &&
-           ((w.size - 1) * w.dilation).value() < 128;
-  };
-  if (!tma_can(g.y) || !tma_can(g.x)) return std::nullopt;
-  Shape conditions;
-  for (const Expr& corner : {upper_corner(g.y, g.in_y, g.out_y), upper_corner(g.x, g.in_x, g.out_x)})
-    conditions.push_back(min(less(-128, corner), less(corner, 128)));
-  const Expr& channels = c.weight.sizes[1];
-  const bool is_plain = g.y == op::Window{} && g.x == op::Window{} && g.in_y == g.out_y && g.in_x == g.out_x;
-  return Gemm{c.x,
-              c.weight,
-              c.bias,
-              g.images * g.out_y * g.out_x,
-              c.out.sizes[1],
-              channels,
-              c.x.sizes[1],
-              channels * g.y.size * g.x.size,
-              g,
-              !is_plain,
-              c.attributes.groups,
-              conditions};
+// What TMA, and the kernel's 32-bit places, ask of a convolution whose stages serve all the taps along x.
+Expr may_slide(const Gemm& p) {
+  const Geometry& g = p.geometry;
+  if (g.x.stride != 1 || g.x.size == 1 || g.x.size.value() > 7) return 0;
+  const Expr corner = upper_corner(g.x, g.in_x, g.out_x + halo_of(p, g.x.size.value()));
+  return min(less(corner, p.window_axes == 3 ? 16 : 128),
+             less(places_of(p, g.x.size.value()), INT32_MAX / 2));
 }
 
 std::vector<TensorMap> tensor_maps(const Gemm& p, const GemmTiling& t) {
-  const Planar& g = p.geometry;
-  const Expr pixel = p.channels * p.groups;
-  TensorMap a{p.a.buffer, p.a.dtype, p.a.offset, {pixel, p.rows}, {1, p.a_pitch}, {t.tile_k, t.tile_m}};
-  if (p.has_windows) {
-    a.sizes = {pixel, g.in_x, g.in_y, g.images};
-    a.strides = {1, pixel, pixel * g.in_x, pixel * g.in_x * g.in_y};
-    a.lower = {-g.x.before, -g.y.before};
-    a.upper = {upper_corner(g.x, g.in_x, g.out_x), upper_corner(g.y, g.in_y, g.out_y)};
-    a.steps = {g.x.stride.value(), g.y.stride.value()};
+  const Geometry& g = p.geometry;
+  const Expr pixel = p.channels * p.groups * p.terms;
+  TensorMap a{p.a.buffer, p.a.dtype, p.a.offset, {pixel, p.rows}, {1, p.a_pitch}, {t.tile_k, t.loaded_rows}};
+  if (p.window_axes > 0) {
+    a.sizes = {pixel};
+    const std::tuple<op::Window, Expr, Expr> axes[] = {
+        {g.x, g.in_x, g.out_x + halo_of(p, t.slide)}, {g.y, g.in_y, g.out_y}, {g.z, g.in_z, g.out_z}};
+    for (const auto& [window, in, out] : std::span(axes, p.window_axes)) {
+      a.sizes.push_back(in);
+      a.lower.push_back(-window.before);
+      a.upper.push_back(upper_corner(window, in, out));
+      a.steps.push_back(window.stride.value());
+    }
+    a.strides = {1};
+    for (const Expr& size : a.sizes) a.strides.push_back(a.strides.back() * size);
+    a.sizes.push_back(g.images);
   }
   return {a,
           {p.b.buffer,
            p.b.dtype,
            p.b.offset,
-           {p.channels, g.y.size * g.x.size, p.columns},
+           {p.channels, p.taps() * p.terms, p.columns},
            {1, p.channels, p.b_pitch},
-           {t.tile_k, 1, t.tile_n}}};
+           {t.tile_k, 1, t.tile_n / t.pair}}};
 }
 
+// Defines bias_pair(p, column), for an even column.
 void define_bias(Source& source, const Gemm& p) {
-  source.line("DEVICE void bias_at(const Params& p, int column, float (&pair)[2]) {");
-  if (p.bias && provably_multiple(p.columns, 2) && provably_multiple(p.bias->offset, 2)) {
-    source.line("const auto both = load_pack<2>(", source.address(*p.bias),
+  source.line("DEVICE Pack<Result, 2> bias_pair(const Params& p, int column) {");
+  if (!p.bias) {
+    source.line("return {};");
+  } else if (provably_multiple(p.columns, 2) && provably_multiple(p.bias->offset, 2)) {
+    source.line("return load_pack<2>(", source.address(*p.bias),
                 " + column, COLUMNS % TILE_N == 0 || column < COLUMNS);");
-    source.line("pair[0] = widen(both[0]), pair[1] = widen(both[1]);");
-  } else if (p.bias) {
-    source.line("for (int i = 0; i < 2; ++i) if (column + i < COLUMNS) pair[i] = widen(",
-                source.address(*p.bias), "[column + i]);");
+  } else {
+    source.line("Result pair[2] = {};\nfor (int i = 0; i < 2; ++i) if (column + i < COLUMNS) pair[i] = ",
+                source.address(*p.bias), "[column + i];\nreturn bit_cast<Pack<Result, 2>>(pair);");
   }
   source.line("}");
 }
 
+// How many tiles of one operand are used again and again before the next are: as many as the L2 cache
+// keeps beside the other's stream, but enough to make the tiles in flight a square.
+int64_t band_of(const Gemm& p, int64_t tile) {
+  constexpr int64_t kept_bytes = 14 << 20;
+  return std::max<int64_t>(kept_bytes / (p.channels * p.taps() * p.terms).value() / size_of(p.a.dtype),
+                           3072) /
+         tile;
+}
+
 Launch write(const kernel::Step& step, const Gemm& p, const GemmTiling& t, const Setting& setting) {
   Source source(setting);
-  source.line("using Element = ", stored_type(p.a.dtype), ";");
-  int width = 16 / size_of(p.a.dtype);
+  const DType result = result_of(step)->dtype;
+  source.line("using Element = ", stored_type(p.a.dtype), ";\nusing Result = ", stored_type(result), ";");
+  int width = 16 / size_of(result);
   while (p.columns.value() % width != 0) width /= 2;
-  const bool constant = setting.is_constant(p.b.buffer) && (!p.bias || setting.is_constant(p.bias->buffer));
-  const std::pair<const char*, Expr> values[] = {{"ROWS", p.rows},
+  const bool constant =
+      p.terms == 1 && setting.is_constant(p.b.buffer) && (!p.bias || setting.is_constant(p.bias->buffer));
+  const Expr places = places_of(p, t.slide);
+  // One instruction must fit in the registers that a thread starts with.
+  const int product_n = t.threads == 512 && t.tile_n > 192 ? t.tile_n / 2 : t.tile_n;
+  const std::pair<const char*, Expr> values[] = {{"PLACES", places},
                                                  {"COLUMNS", p.columns},
                                                  {"CHANNELS", p.channels},
                                                  {"GROUPS", p.groups},
-                                                 {"WINDOWS", p.has_windows},
+                                                 {"TERMS", p.terms},
+                                                 {"WINDOW_AXES", p.window_axes},
+                                                 {"HAS_BIAS", p.bias.has_value()},
                                                  {"TILE_M", t.tile_m},
                                                  {"TILE_N", t.tile_n},
                                                  {"TILE_K", t.tile_k},
                                                  {"STAGES", t.stages},
                                                  {"WARPGROUPS", t.warpgroups},
                                                  {"SPLIT", t.split},
-                                                 {"PING_PONG", t.ping_pong},
+                                                 {"PAIR", t.pair},
+                                                 {"SLIDE", t.slide},
+                                                 {"PING_PONG", t.schedule == Schedule::ping_pong},
+                                                 {"FINISHERS", t.finishers},
+                                                 {"PRODUCT_N", product_n},
                                                  {"RESIDENTS", t.residents},
                                                  {"CHUNK", t.chunk},
                                                  {"WIDTH", width},
                                                  {"EXCHANGE_BYTES", t.exchange_bytes},
                                                  {"BLOCK_THREADS", t.threads},
                                                  {"CONSTANT_WEIGHTS", constant},
-                                                 {"ROWS_FIRST", less(p.rows, p.columns)}};
+                                                 {"ROWS_FIRST", less(p.rows, p.columns)},
+                                                 {"BAND_M", band_of(p, int64_t{t.tile_m} * t.pair)},
+                                                 {"BAND_N", band_of(p, t.tile_n)}};
   for (const auto& [macro, value] : values) source.define(macro, value);
   define_windows(source, p.geometry);
-  define_wgmma(source, "multiply", p.a.dtype, t.tile_n);
+  define_wgmma(source, "multiply", p.a.dtype, product_n);
   define_bias(source, p);
   write_epilogue(source, step, width);
-  source.line(device_file("gemm"));
-  Launch launch = source.finish("kilnrt_gemm", t.blocks(p.rows, p.columns.value(), setting.gpu), t.threads,
+  for (const char* part : {"gemm_tiles", "gemm_feed", "gemm_multiply", "gemm_finish", "gemm"})
+    source.line(device_file(part));
+  Launch launch = source.finish("kilnrt_gemm", t.blocks(places, p.columns.value(), setting.gpu), t.threads,
                                 tensor_maps(p, t), device_file("hopper"));
   launch.shared_bytes = t.shared_bytes;
   return launch;
@@ -161,32 +149,47 @@ int epilogue_cost(const kernel::Step& step) {
 }  // namespace
 
 Candidates gemm_candidates(const kernel::Step& step, const Setting& setting) {
-  const auto* matmul = std::get_if<kernel::Matmul>(&step.work);
-  auto p = matmul ? describe(*matmul, setting) : describe(std::get<kernel::Convolution>(step.work), setting);
-  if (setting.gpu.architecture != 90 || !p || arithmetic_type(p->a.dtype) != DType::f32) return {};
-  if (!is_static({p->columns, p->channels})) return {};
-  const int bytes = size_of(p->a.dtype);
-  p->conditions.push_back(min(less(p->rows, INT32_MAX / 2), less(0, count_of(p->a.sizes))));
-  for (const Expr& elements : {p->channels, p->a.offset, p->a_pitch, p->b.offset, p->b_pitch})
-    p->conditions.push_back(equal(mod(elements * bytes, 16), 0));
-  std::erase(p->conditions, 1);
-  if (!all_hold(p->conditions, setting.sizes)) return {};
-
-  const GemmSize size{setting(p->rows),    p->columns.value(),
-                      p->channels.value(), setting(p->geometry.y.size * p->geometry.x.size),
-                      p->groups,           bytes,
-                      epilogue_cost(step), !p->rows.is_constant()};
-  Candidates candidates;
+  const auto p = setting.gpu.architecture == 90 ? as_gemm(step, setting) : std::nullopt;
+  if (!p) return {};
+  const int64_t slide = setting.may_assume(may_slide(*p)) ? p->geometry.x.size.value() : 1;
+  const GemmSize size{.rows = setting(p->rows),
+                      .columns = p->columns.value(),
+                      .channels = p->channels.value(),
+                      .taps = p->taps().value(),
+                      .groups = p->groups,
+                      .element_bytes = size_of(p->a.dtype),
+                      .result_bytes = size_of(result_of(step)->dtype),
+                      .terms = p->terms,
+                      .epilogue_cost = epilogue_cost(step),
+                      .rows_vary = !p->rows.is_constant(),
+                      .has_windows = p->window_axes > 0,
+                      .slide = static_cast<int>(slide),
+                      .halo = static_cast<int>(halo_of(*p, slide)),
+                      .places = setting(places_of(*p, slide))};
+  const int64_t work = size.rows * size.columns * (size.channels * size.taps + 256);
   // Each candidate costs a compilation, and only in a large GEMM do they differ by much.
-  const bool is_large = size.rows * size.columns * (size.channels * size.taps + 256) >= int64_t{1} << 30;
-  for (const GemmTiling& t : gemm_tilings(size, setting.gpu, setting.breadth(is_large ? 4 : 2, 24))) {
-    const auto cycles = [t, size, rows = p->rows, gpu = setting.gpu](const SymbolValues& sizes) {
+  const bool is_large = work >= int64_t{1} << 30;
+  // Splitting a weight into terms costs as much as some hundred rows.
+  if (p->terms > 1 && !setting.wants_all &&
+      (size.rows * size.columns * size.channels < 1 << 30 || std::min(size.rows, size.columns) < 192))
+    return {};
+  Candidates candidates;
+  for (const GemmTiling& t :
+       gemm_tilings(size, setting.gpu, setting.breadth(is_large && p->terms == 1 ? 4 : 2, 24))) {
+    const auto cycles = [t, size, rows = p->rows, places = places_of(*p, t.slide),
+                         gpu = setting.gpu](const SymbolValues& sizes) {
       GemmSize actual = size;
       actual.rows = evaluate(rows, sizes);
+      actual.places = t.slide > 1 ? evaluate(places, sizes) : actual.rows;
       return t.estimate(actual, gpu);
     };
-    candidates.push_back({t.name(), [&step, &setting, p, t, cycles] {
-                            return Tactic{{write(step, *p, t, setting)}, 0, p->conditions, cycles};
+    candidates.push_back({t.name(size), [&step, &setting, p, t, cycles] {
+                            Tactic tactic{{}, p->workspace_bytes, p->conditions, cycles};
+                            if (t.slide > 1) tactic.conditions.push_back(may_slide(*p));
+                            for (const kernel::Kernel& kernel : p->preparation)
+                              tactic.actions.emplace_back(loop_launch(kernel, setting));
+                            tactic.actions.emplace_back(write(step, *p, t, setting));
+                            return tactic;
                           }});
   }
   return candidates;

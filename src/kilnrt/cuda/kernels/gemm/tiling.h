@@ -8,19 +8,32 @@ namespace kilnrt::cuda {
 // A matmul is a convolution with one tap.
 struct GemmSize {
   int64_t rows, columns, channels, taps, groups;  // `channels` are those of one group
-  int element_bytes;
+  int element_bytes, result_bytes;
+  int terms;          // of each operand
   int epilogue_cost;  // instructions a result, roughly
   bool rows_vary;     // from call to call, with the same code
+  bool has_windows;
+  // If one stage may serve several taps: how many, what that adds to each line, and the rows with that.
+  int slide, halo;
+  int64_t places;
 };
+
+// Who runs a tile's epilogue: the warpgroups that share it, the one whose turn it was, or other warps.
+enum class Schedule : uint8_t { shared, ping_pong, finishers };
 
 // The fields are the constants of gemm.cuh.
 struct GemmTiling {
   int tile_m, tile_n;
   int warpgroups = 1;
-  bool ping_pong = false;
+  Schedule schedule = Schedule::shared;
+  int finishers = 0;
   int split = 1;
   int residents = 1;  // blocks that fit on one SM
+  int pair = 1;
+  int slide = 1;
+  int most_row_bytes = 128;
   int tile_k = 0;
+  int loaded_rows = 0;
   int stages = 0;
   int chunk = 0;
   int exchange_bytes = 0;
@@ -28,9 +41,9 @@ struct GemmTiling {
   int threads = 0;
   double cycles = 0;  // an estimate, for the size that it was chosen for
 
-  std::string name() const;
+  std::string name(const GemmSize& size) const;
   // A tiling is right for any number of rows.
-  Expr blocks(const Expr& rows, int64_t columns, const Gpu& gpu) const;
+  Expr blocks(const Expr& places, int64_t columns, const Gpu& gpu) const;
   double estimate(const GemmSize& size, const Gpu& gpu) const;
 };
 
