@@ -43,10 +43,8 @@ TEST(CudaCompiles, MatmulWithAnEpilogue) {
   const Expr rows = Expr::symbol("rows", {1, 1 << 20});
   const Value x = input(network, "x", {DType::f16, {rows, 512}});
   const Value y = matmul(x, weights(network, DType::f16, {512, 512}), weights(network, DType::f16, {512}));
-  expect_compiles(
-      network, map(Fn::erf, y) * y + x,
-      {"128x128 ping-pong", "128x256 finishers paired", "128x256 finishers few", "single split 1"},
-      {{rows, 8192}});
+  expect_compiles(network, map(Fn::erf, y) * y + x,
+                  {"128x128 ping-pong", "128x256 finishers paired", "single split 1"}, {{rows, 8192}});
 }
 
 TEST(CudaCompiles, MatmulWithOddColumnsSplitAlongK) {

@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "kilnrt/kernel/transposed.h"
 #include "kilnrt/network/quantized.h"
 #include "kilnrt/network/rewrite.h"
 
@@ -212,6 +213,12 @@ std::unique_ptr<Network> expand(const Network& network, const Target& target) {
         a && !a->transposed && !is_narrow_product(layer) && !target.keeps_whole(layer)) {
       const Value padded = pad_beforehand(*a, inputs, old.shape());
       if (stays_whole(*padded, target)) return padded;
+    }
+    if (const auto* a = old.as<op::Convolution>();
+        a && a->transposed && target.is_memory_bound && stays_whole(layer, target)) {
+      const Value plain =
+          transposed_as_plain(*a, inputs, old.shape(), [&](Value y) { return stays_whole(*y, target); });
+      if (plain) return plain;
     }
     if (const auto* a = old.as<op::Softmax>()) return expand_softmax(*a, inputs[0]);
     if (const auto* a = old.as<op::Normalization>())

@@ -6,7 +6,8 @@
 
 namespace kilnrt::kernel {
 
-Value transposed_as_plain(const op::Convolution& attributes, const Values& inputs, const Shape& result) {
+Value transposed_as_plain(const op::Convolution& attributes, const Values& inputs, const Shape& result,
+                          const std::function<bool(Value)>& can_run) {
   const auto suits = [](const op::Window& w) {
     return is_static({w.size, w.before}) && w.dilation == 1 && w.size.value() % w.stride.value() == 0 &&
            w.before.value() >= 0 && w.before.value() < w.size.value();
@@ -42,9 +43,13 @@ Value transposed_as_plain(const op::Convolution& attributes, const Values& input
   }
   const Expr columns = count_of(strides) * outputs;
   weight = reshape(permute(weight, weight_order), joined({columns, channels}, taps));
-  const Value bias = inputs.size() == 3 ? reshape(broadcast(inputs[2], {count_of(strides), outputs}), {columns}) : Value();
+  const Value bias =
+      inputs.size() == 3 ? reshape(broadcast(inputs[2], {count_of(strides), outputs}), {columns}) : Value();
   Value y = convolve(plain, inputs[0], weight, bias, counts);
-  y = reshape(permute(reshape(y, joined(joined({result[0]}, strides), joined({outputs}, counts))), pixel_order), whole);
+  if (!can_run(y)) return {};
+  y = reshape(
+      permute(reshape(y, joined(joined({result[0]}, strides), joined({outputs}, counts))), pixel_order),
+      whole);
   for (int i = 0; i < axes; ++i)
     y = slice(y, i + 2, mod(attributes.windows[i].before, strides[i]), result[i + 2]);
   return y;

@@ -86,4 +86,34 @@ std::unique_ptr<Network> merge_products(const Network& network) {
   });
 }
 
+std::unique_ptr<Network> split_gates(const Network& network) {
+  const std::vector<Values> users = users_of(network);
+  const auto is_half_of_row = [](Value x) {
+    return x.as<op::Slice>() && x.as<op::Slice>()->steps.back() == 1 &&
+           count_of(x.shape()) * 2 == count_of(x->inputs[0].shape()) &&
+           x.size(-1) * 2 == x->inputs[0].size(-1);
+  };
+  const auto product_of = [](Value x) { return x.as<op::Reshape>() ? x->inputs[0] : x; };
+  return rewrite(network, [&](Network& /*into*/, const Layer& layer, const Values& in) {
+    const Value old(&layer);
+    if (layer.network != &network || !old.as<op::Slice>() || old.rank() == 0 || !is_half_of_row(old))
+      return Value();
+    const Value whole = layer.inputs[0];
+    const Value product = product_of(whole);
+    const Values& halves = users[whole->id];
+    if (!product.as<op::Matmul>() || product.rank() != 2 || !is_half(product.dtype()) ||
+        !is_weight(product->inputs[1]) || product.size(1) != whole.size(-1) ||
+        (product != whole && users[product->id].size() != 1))
+      return Value();
+    if (halves.size() != 2 || !std::ranges::all_of(halves, is_half_of_row) || mod(old.size(-1), 8) != 0 ||
+        !meet_elementwise(halves, users) ||
+        std::ranges::count(network.outputs, whole) + std::ranges::count(network.outputs, product) > 0)
+      return Value();
+    const Values& operands = product_of(in[0])->inputs;
+    const auto half = [&](Value x) { return slice(x, -1, old.as<op::Slice>()->starts.back(), old.size(-1)); };
+    return reshape(matmul(operands[0], half(operands[1]), operands.size() == 3 ? half(operands[2]) : Value()),
+                   old.shape());
+  });
+}
+
 }  // namespace kilnrt::passes

@@ -12,6 +12,7 @@ std::unique_ptr<Network> optimize(const Network& network, const OptimizeOptions&
   result = passes::keep_narrow(*result);
   if (options.may_scale_filters && is_enabled("fold_scales")) result = passes::fold_scales(*result);
   if (options.may_copy_weights && is_enabled("merge_products")) result = passes::merge_products(*result);
+  if (options.may_slice_weights && is_enabled("merge_products")) result = passes::split_gates(*result);
   return result;
 }
 

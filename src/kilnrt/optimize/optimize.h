@@ -9,6 +9,8 @@ struct OptimizeOptions {
   bool may_copy_weights = true;
   // Whether batch norm may go into filters, whose originals then have to be kept on the host.
   bool may_scale_filters = true;
+  // Whether a product may read part of a matrix. That costs a copy where matrices are repacked.
+  bool may_slice_weights = false;
 };
 
 // A network that gives the same results with less work, on any back end. Rewrites on weights are

@@ -18,4 +18,7 @@ std::unique_ptr<Network> fold_scales(const Network& network);
 // Products of one matrix with several weights, such as query, key and value, become one product.
 std::unique_ptr<Network> merge_products(const Network& network);
 
+// A product whose two halves meet element by element becomes two, which meet in the second's epilogue.
+std::unique_ptr<Network> split_gates(const Network& network);
+
 }  // namespace kilnrt::passes

@@ -98,8 +98,9 @@ Version::~Version() {
 
 std::unique_ptr<Network> Version::optimized(size_t method) const {
   // The CPU scales sums in registers, and so holds each filter once.
-  return optimize(*models[method].network,
-                  {.may_copy_weights = !keeps_weights_apart, .may_scale_filters = !is_on_cpu_});
+  return optimize(*models[method].network, {.may_copy_weights = !keeps_weights_apart,
+                                            .may_scale_filters = !is_on_cpu_,
+                                            .may_slice_weights = !is_on_cpu_});
 }
 
 std::vector<std::unique_ptr<Network>> Version::optimize_all(const Backend& backend) {

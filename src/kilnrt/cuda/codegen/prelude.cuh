@@ -196,7 +196,7 @@ DEVICE float polynomial(float x, float first, Rest... rest) {
   return first;
 }
 
-// As accurate as CUDA's, and a quarter shorter. GELU makes it the commonest function in an epilogue.
+// As accurate as CUDA's, and a quarter shorter.
 DEVICE float fn_erf(float x) {
   const float near = polynomial(x * x, -0.000603033404f, 0.00500087859f, -0.0267718174f, 0.112819575f,
                                 -0.376125067f, 0.128379151f);
@@ -218,6 +218,19 @@ DEVICE T fn_max(T a, T b) {
 template <typename T>
 DEVICE T fn_min(T a, T b) {
   return a < b || a != a ? a : b;
+}
+
+// GELU makes these the commonest functions in an epilogue. Both are within 3e-7, and reach 0 and 2.
+DEVICE float one_plus_erf(float x) {
+  const float size = fn_min(fabsf(x), 4.0f);
+  const float exponent = size * polynomial(size, 0.000100219884f, -0.000461566407f, -0.00230225129f,
+                                           0.0294525269f, -0.148963675f, -0.918328643f, -1.62791371f);
+  return 1 + copysignf(1 - exp2_of(exponent), x);
+}
+
+DEVICE float one_plus_tanh(float x) {
+  const float small = exp2_of(fabsf(x) * -2.88539008f);
+  return 1 + copysignf(1 - quotient_of(2 * small, 1 + small), x);
 }
 
 // --- Work across threads

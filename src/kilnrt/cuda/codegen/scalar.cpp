@@ -24,6 +24,18 @@ bool is_sigmoid_division(const Kernel& kernel, const Node& node) {
          std::ranges::any_of(divisor.args, is_one);
 }
 
+const Node* curve_added_to_one(const Kernel& kernel, const Node& node) {
+  if (node.kind != Kind::map || node.fn != Fn::add || node.dtype != DType::f32) return nullptr;
+  for (const int side : {0, 1}) {
+    const Node& curve = kernel.nodes[node.args[side]];
+    const Node& other = kernel.nodes[node.args[1 - side]];
+    if (curve.kind == Kind::map && (curve.fn == Fn::erf || curve.fn == Fn::tanh) &&
+        other.kind == Kind::literal && other.value == 1.0)
+      return &curve;
+  }
+  return nullptr;
+}
+
 std::string fold_text(Fn fn, const std::string& a, const std::string& b) {
   return str("fn_", name_of(fn), "(", a, ", ", b, ")");
 }
@@ -109,6 +121,8 @@ std::string ScalarWriter::map_formula(const Node& node) {
     if (is_narrow_float(node.dtype)) return str("rounded<", stored_type(node.dtype), ">((float)", a, ")");
     return str("(", stored_type(node.dtype), ")", is_float(from) && is_integer(node.dtype) ? "(i64)" : "", a);
   }
+  if (const Node* curve = curve_added_to_one(kernel_, node); curve && is_known(curve->args[0]))
+    return str("one_plus_", name_of(curve->fn), "(", values_[curve->args[0]], ")");
   if (is_sigmoid_division(kernel_, node)) return str("quotient_of(", a, ", ", b, ")");
   const bool is_in_libm = (node.fn <= Fn::trunc && node.fn != Fn::erf) || node.fn == Fn::atan2;
   return str(is_in_libm ? "" : "fn_", name_of(node.fn), is_in_libm && from == DType::f32 ? "f(" : "(", a,

@@ -64,6 +64,9 @@ std::string fold_text(Fn fn, const std::string& a, const std::string& b);
 // correctly, which would take a branch for each element.
 bool is_sigmoid_division(const kernel::Kernel& kernel, const kernel::Node& node);
 
+// The erf or tanh, if the node adds one to it, as GELU does. Its digits near zero are then lost anyway.
+const kernel::Node* curve_added_to_one(const kernel::Kernel& kernel, const kernel::Node& node);
+
 // The kernel with `axis` split into a coarser axis, which takes its place, and a new `lane` after it.
 kernel::Kernel split_lanes(const kernel::Kernel& kernel, const Expr& axis, const Expr& lane);
 

@@ -55,7 +55,8 @@ kernel::Target gpu_target() {
           .pixel_bytes = 16,
           .least_parallel_rows = 128,
           .wants_taps_outermost = is_small_depthwise,
-          .packs_masks = true};
+          .packs_masks = true,
+          .is_memory_bound = true};
 }
 
 Expr result_count(const kernel::Step& step) {

@@ -90,33 +90,34 @@ Launch write(const kernel::Step& step, const Gemm& p, const GemmTiling& t, const
   const Expr places = places_of(p, t.slide);
   // One instruction must fit in the registers that a thread starts with.
   const int product_n = t.threads == 512 && t.tile_n > 192 ? t.tile_n / 2 : t.tile_n;
-  const std::pair<const char*, Expr> values[] = {{"PLACES", places},
-                                                 {"COLUMNS", p.columns},
-                                                 {"CHANNELS", p.channels},
-                                                 {"GROUPS", p.groups},
-                                                 {"TERMS", p.terms},
-                                                 {"WINDOW_AXES", p.window_axes},
-                                                 {"HAS_BIAS", p.bias.has_value()},
-                                                 {"TILE_M", t.tile_m},
-                                                 {"TILE_N", t.tile_n},
-                                                 {"TILE_K", t.tile_k},
-                                                 {"STAGES", t.stages},
-                                                 {"WARPGROUPS", t.warpgroups},
-                                                 {"SPLIT", t.split},
-                                                 {"PAIR", t.pair},
-                                                 {"SLIDE", t.slide},
-                                                 {"PING_PONG", t.schedule == Schedule::ping_pong},
-                                                 {"FINISHERS", t.finishers},
-                                                 {"PRODUCT_N", product_n},
-                                                 {"RESIDENTS", t.residents},
-                                                 {"CHUNK", t.chunk},
-                                                 {"WIDTH", width},
-                                                 {"EXCHANGE_BYTES", t.exchange_bytes},
-                                                 {"BLOCK_THREADS", t.threads},
-                                                 {"CONSTANT_WEIGHTS", constant},
-                                                 {"ROWS_FIRST", less(p.rows, p.columns)},
-                                                 {"BAND_M", band_of(p, int64_t{t.tile_m} * t.pair)},
-                                                 {"BAND_N", band_of(p, t.tile_n)}};
+  const std::pair<const char*, Expr> values[] = {
+      {"PLACES", places},
+      {"COLUMNS", p.columns},
+      {"CHANNELS", p.channels},
+      {"GROUPS", p.groups},
+      {"TERMS", p.terms},
+      {"WINDOW_AXES", p.window_axes},
+      {"HAS_BIAS", p.bias.has_value()},
+      {"TILE_M", t.tile_m},
+      {"TILE_N", t.tile_n},
+      {"TILE_K", t.tile_k},
+      {"STAGES", t.stages},
+      {"WARPGROUPS", t.warpgroups},
+      {"SPLIT", t.split},
+      {"PAIR", t.pair},
+      {"SLIDE", t.slide},
+      {"PING_PONG", t.schedule == Schedule::ping_pong},
+      {"FINISHERS", t.schedule == Schedule::finishers ? t.threads - 288 : 0},
+      {"PRODUCT_N", product_n},
+      {"RESIDENTS", t.residents},
+      {"CHUNK", t.chunk},
+      {"WIDTH", width},
+      {"EXCHANGE_BYTES", t.exchange_bytes},
+      {"BLOCK_THREADS", t.threads},
+      {"CONSTANT_WEIGHTS", constant},
+      {"ROWS_FIRST", less(p.rows, p.columns)},
+      {"BAND_M", band_of(p, int64_t{t.tile_m} * t.pair)},
+      {"BAND_N", band_of(p, t.tile_n)}};
   for (const auto& [macro, value] : values) source.define(macro, value);
   define_windows(source, p.geometry);
   define_wgmma(source, "multiply", p.a.dtype, product_n);
@@ -137,6 +138,8 @@ int epilogue_cost(const kernel::Step& step) {
   for (const kernel::Node& node : epilogue.nodes) {
     if (node.kind != kernel::Node::Kind::map) {
       cost += node.kind == kernel::Node::Kind::literal ? 0 : 1;
+    } else if (curve_added_to_one(epilogue, node) != nullptr) {
+      cost -= 2;  // it is shorter than the curve alone
     } else if (node.fn == Fn::exp || is_sigmoid_division(epilogue, node)) {
       cost += 5;
     } else {

@@ -38,7 +38,7 @@ extern "C" __global__ void CLUSTER __launch_bounds__(BLOCK_THREADS, RESIDENTS)
   const int steps = (rank + 1) * STEPS / SPLIT - first_step;
   if (warpgroup >= WARPGROUPS) {
     // Where whole warpgroups are there beside those that multiply, they hand over their registers.
-    if (BLOCK_THREADS == 384 && FINISHERS == 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (BLOCK_THREADS == 384) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (BLOCK_THREADS == 512) asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
     const bool feeds = threadIdx.x == 128 * WARPGROUPS;
     if (feeds) feed_early(p, shared, first_step, steps);
@@ -52,7 +52,7 @@ extern "C" __global__ void CLUSTER __launch_bounds__(BLOCK_THREADS, RESIDENTS)
     if (finisher >= 0) finish_handed_tiles(p, shared, exchange, finisher);
 #endif
   } else {
-    if (BLOCK_THREADS == 384 && FINISHERS == 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if (BLOCK_THREADS == 384) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     if (BLOCK_THREADS == 512) asm volatile("setmaxnreg.inc.sync.aligned.u32 168;");
 #if SPLIT > 1
     run_split_tile(p, shared, exchange, warpgroup, steps);

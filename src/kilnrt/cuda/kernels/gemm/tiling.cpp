@@ -44,12 +44,11 @@ bool complete(GemmTiling& t, const GemmSize& size, const Gpu& gpu) {
   const int sums =
       t.tile_m * t.tile_n / (ping_pong ? 128 : 128 * t.warpgroups) * size.terms;  // registers a thread
   const bool trades_registers = t.warpgroups == 2 && t.residents == 1 && sums > 64;
-  t.threads = has_finishers ? 288 + t.finishers : trades_registers ? 384 : 128 * t.warpgroups + 32;
+  t.threads = has_finishers ? 512 : trades_registers ? 384 : 128 * t.warpgroups + 32;
   const int registers =
       trades_registers ? 232 : 512 / static_cast<int>(divide_up(t.threads / 32 * int64_t{t.residents}, 4));
   if (sums + (size.terms > 1 ? 40 : 56) > registers || steps < 2 * t.split - 1) return false;
-  if (has_finishers && (t.residents > 1 || size.result_bytes != 2 || sums < (t.finishers == 96 ? 112 : 64)))
-    return false;
+  if (has_finishers && (t.residents > 1 || size.result_bytes != 2 || sums < 64)) return false;
   // A cluster must lie within one group of SMs, which leaves some of each group unused.
   const int64_t usable = gpu.sms - (t.split > 2 ? 2 * t.split : 0);
   if (t.split > 1 &&
@@ -116,9 +115,8 @@ double GemmTiling::estimate(const GemmSize& size, const Gpu& gpu) const {
   const double finishing = 300 + work / (ping_pong || warpgroups == 1 ? 64 : 100);
   const double joining = split > 1 ? 1300 + rounds * area / 2 : pair > 1 ? 300 : 0;
   const double overlapping = std::min<double>(rounds, residents * (ping_pong ? 2 : 1));
-  const double each = schedule == Schedule::finishers
-                          ? std::max(main + 300, work / std::min(100, finishers * 2 / 3))
-                          : std::max(main, (main + finishing) / overlapping);
+  const double each = schedule == Schedule::finishers ? std::max(main + 300, finishing)
+                                                      : std::max(main, (main + finishing) / overlapping);
   // A block that leaves no room for the next kernel's keeps that one's weights from loading early.
   const double crowding = 2 * shared_bytes > gpu.shared_bytes ? 700 : 0;
   return (rounds - 1) * each + main + finishing + joining + crowding;
@@ -127,8 +125,8 @@ double GemmTiling::estimate(const GemmSize& size, const Gpu& gpu) const {
 std::string GemmTiling::name(const GemmSize& size) const {
   constexpr const char* schedules[] = {" shared", " ping-pong", " finishers"};
   return str("wgmma ", tile_m, "x", tile_n,
-             warpgroups == 1 ? " single" : schedules[static_cast<int>(schedule)],
-             finishers == 96 ? " few" : "", pair > 1 ? " paired" : "", slide > 1 ? " sliding" : "",
+             warpgroups == 1 ? " single" : schedules[static_cast<int>(schedule)], pair > 1 ? " paired" : "",
+             slide > 1 ? " sliding" : "",
              size.terms > 1         ? " in terms"
              : most_row_bytes < 128 ? " short"
                                     : "",
@@ -145,13 +143,14 @@ std::vector<GemmTiling> gemm_tilings(const GemmSize& size, const Gpu& gpu, size_
                                  {64, 0, 2, ping_pong},
                                  {128, 0, 2, ping_pong},
                                  {256, 0, 2, ping_pong},
-                                 {128, 0, 2, finishers, 224},
-                                 {128, 0, 2, finishers, 96},
-                                 {256, 0, 2, finishers, 224},
-                                 {512, 0, 2, finishers, 224}};
+                                 {128, 0, 2, finishers},
+
+                                 {256, 0, 2, finishers},
+                                 {512, 0, 2, finishers}};
   vary(all, &GemmTiling::tile_n, {16, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256});
   std::erase_if(all, [&](const GemmTiling& t) {
     const int own_rows = t.schedule == ping_pong ? t.tile_m : t.tile_m / t.warpgroups;
+    if (t.schedule == ping_pong && t.tile_n == 224) return true;  // it has no wide chunks
     // Tall tiles are for convolutions to few channels: only windows load so many rows at once.
     return t.tile_n >= size.columns + 32 || (t.tile_m > 64 && t.tile_m / 2 >= size.rows) ||
            own_rows * t.tile_n > 128 * 128 ||

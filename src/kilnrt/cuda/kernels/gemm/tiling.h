@@ -26,7 +26,7 @@ struct GemmTiling {
   int tile_m, tile_n;
   int warpgroups = 1;
   Schedule schedule = Schedule::shared;
-  int finishers = 0;
+
   int split = 1;
   int residents = 1;  // blocks that fit on one SM
   int pair = 1;

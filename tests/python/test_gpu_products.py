@@ -1,0 +1,82 @@
+"""Products that the GPU does in another form than the model's."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import kilnrt
+from harness import Call, torch_device
+
+
+@pytest.fixture
+def in_terms(monkeypatch, capfd):
+    monkeypatch.setenv("KILNRT_PREFER", "in terms")
+    monkeypatch.setenv("KILNRT_LOG_TUNING", "1")
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+    yield lambda x, w: kilnrt.compile(Call(F.linear), [x, w])(x, w)
+    assert "| preferred" in capfd.readouterr().err
+
+
+def spread(*shape, decades):
+    return 10 ** ((torch.rand(shape, device="cuda") - 0.5) * decades)
+
+
+DATA = {
+    "normal": lambda n, k: torch.randn(n, k, device="cuda"),
+    "positive": lambda n, k: torch.rand(n, k, device="cuda"),
+    "ill-scaled elements": lambda n, k: torch.randn(n, k, device="cuda") * spread(n, k, decades=24),
+    "ill-scaled rows": lambda n, k: torch.randn(n, k, device="cuda") * spread(n, 1, decades=32),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [128, 1001, 16384])
+@pytest.mark.parametrize("data", DATA)
+def test_float32_in_terms_is_as_accurate_as_cublas(in_terms, data, depth):
+    x, w = DATA[data](1100, depth), DATA[data](1030, depth)
+    want, scale = F.linear(x.double(), w.double()), F.linear(x.double().abs(), w.double().abs())
+    ours, eager = (((got - want) / scale).norm() for got in (in_terms(x, w), F.linear(x, w)))
+    assert ours <= 2 * eager
+
+
+@pytest.mark.gpu
+def test_float32_in_terms_keeps_exact_results_and_special_values(in_terms):
+    x = torch.randn(300, 256, device="cuda") * spread(300, 256, decades=40)
+    x[0, 0], x[1, 1], x[2, 2], x[3, 3] = math.inf, -math.inf, math.nan, torch.finfo().max
+    x[4, :2], x[5, 5] = math.inf, 1e-44
+    w = torch.cat([torch.eye(256, device="cuda"), torch.randn(40, 256, device="cuda") / 8])
+    w[-1, 5] = math.inf
+    got, want = in_terms(x, w), F.linear(x, w)
+    torch.testing.assert_close(got[:, :256], want[:, :256], rtol=0, atol=1e-39, equal_nan=True)
+    for kind in (torch.isnan, torch.isposinf, torch.isneginf):
+        assert torch.equal(kind(got), kind(want))
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.both = nn.Linear(24, 64)
+
+    def forward(self, x):
+        value, gate = self.both(x).chunk(2, -1)
+        return value * F.gelu(gate)
+
+
+@pytest.mark.gpu
+def test_a_gate_over_two_halves_is_an_epilogue():
+    model, x = Gated().eval().cuda().half(), torch.randn(3, 50, 24).cuda().half()
+    fast = kilnrt.compile(model, [x])
+    assert [step.kind for step in fast.steps] == ["matmul", "matmul"]
+    torch.testing.assert_close(fast(x), model(x), rtol=2e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("curve", [torch.erf, torch.tanh])
+def test_one_plus_a_curve(curve, device):
+    x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([math.inf, -math.inf, math.nan, 0, 1e-30])])
+    x = x.to(torch_device(device))
+    got = kilnrt.compile(Call(lambda x: 1 + curve(x)), [x], device=device)(x)
+    torch.testing.assert_close(got.double(), 1 + curve(x.double()), rtol=0, atol=3e-7, equal_nan=True)
+    assert got[[0, 4000, 4001, 4002, 4004]].tolist() == [0, 2, 2, 0, 1]
