@@ -139,13 +139,14 @@ Value pad_beforehand(op::Convolution a, const Values& inputs, const Shape& resul
   return convolve_like(a, x, inputs[1], inputs, result);
 }
 
-// A stem's three channels are too few to load efficiently, so the window's last axis joins them, and
-// so does any axis on which the windows do not overlap.
+// A stem's three channels are too few to load efficiently, so the window's last axes join them until
+// they are enough, and so does any axis on which the windows do not overlap.
 Value widen_pixels(op::Convolution a, const Values& inputs, const Shape& result, int64_t multiple) {
   Value x = inputs[0];
   Value weight = inputs[1];
   for (int axis = x.rank() - 1; axis >= 2 && inputs[0].size(1).value() < multiple; --axis) {
-    if (axis < x.rank() - 1 && !provably_at_most(a.windows[axis - 2].size, a.windows[axis - 2].stride)) break;
+    const bool overlap = !provably_at_most(a.windows[axis - 2].size, a.windows[axis - 2].stride);
+    if (overlap && x.size(1).value() >= multiple) break;
     const op::Window w = std::exchange(a.windows[axis - 2], {});
     const auto steps = [&](int i, const Expr& step) {
       return positions(x.network(), {result[axis], w.size}, i) * step.value();
