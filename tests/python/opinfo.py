@@ -41,6 +41,7 @@ FORMS = {
     "extreme": "from the suite's reference inputs, which have NaNs, infinities and mixed types",
 }
 RTOL = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+RTOL |= {torch.complex128: RTOL[torch.float64], torch.complex64: RTOL[torch.float32]}
 UNINITIALISED = ("empty", "new_empty")
 UNSTABLE = ("sort", "argsort", "topk", "kthvalue")  # the order of equal elements is not defined
 LONGEST_STABLE_ROW = 16  # beyond it, eager's mode may name any occurrence of its value

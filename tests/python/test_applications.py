@@ -237,6 +237,15 @@ def test_detectors(name, device, tmp_path, monkeypatch):
         )
 
 
+@pytest.mark.slow
+def test_images_of_any_size(device):
+    model = DETECTORS["mask_rcnn"]().eval()
+    sizes = kilnrt.Input(min_shape=(3, 20, 20), opt_shape=(3, 40, 50), max_shape=(3, 90, 90))
+    fast = kilnrt.compile(copy.deepcopy(model).to(device), [[sizes]], require_full_compilation=True)
+    for image in torch.rand(3, 44, 57), torch.rand(3, 21, 89), torch.rand(3, 70, 30):
+        assert_close(fast([image.to(device)]), model([image]))
+
+
 def test_batched_nms_on_either_side_of_torchvisions_change_of_method(device):
     def boxes(count):
         corners = torch.rand(count, 2) * 40 - 20

@@ -97,6 +97,9 @@ def test_changed_weights_are_refitted(device):
         assert_close([module(x) for module in modules], [model(x)] * 2)
         assert [module.compiled_modules for module in modules] == built, name
 
+    # On a GPU, eager's batch norm opens its statistics for writing, which costs one refit.
+    for module in modules:
+        module(x)
     logged = io.StringIO()
     with kilnrt.logging.info(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(progress.logger, "handlers", [logging.StreamHandler(logged)])
@@ -105,7 +108,10 @@ def test_changed_weights_are_refitted(device):
     assert not logged.getvalue()
 
 
-def test_weights_in_memory_that_is_not_pytorchs():
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_weights_in_memory_that_is_not_pytorchs(as_on_a_gpu, monkeypatch):
+    if as_on_a_gpu:
+        monkeypatch.setattr("kilnrt.pytorch.watch.watcher", lambda *_: None)
     model, x = Model(), randn(2, 4)
     array = randn(4, 4).numpy().copy()
     model.linear.weight.data = torch.from_numpy(array)

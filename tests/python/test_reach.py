@@ -147,6 +147,8 @@ def conditioned(*shape):
         conditioned(2, 4, 4),
         randn(4, 4),
     ),
+    Case("qr", lambda a: (*linalg.qr(a), *linalg.qr(a.mT, "complete"), *linalg.qr(a.triu())), randn(2, 4, 3)),
+    Case("negative_power", lambda a: a.matrix_power(-3), conditioned(3, 3)),
     Case(
         "cholesky",
         lambda a, b: (root := linalg.cholesky(a @ a.mT), torch.cholesky_solve(b, root)),
@@ -277,7 +279,7 @@ def padded_by_length(x, weight):
         F.conv1d(x, weight, stride=2, padding=1 + n % 2),
         F.conv1d(x, weight, padding=n // 8),
         F.conv_transpose1d(x, weight, stride=2, padding=n % 3),
-        x.roll(-3, 2),
+        x.roll(-1, 2),
     )
 
 
@@ -327,6 +329,8 @@ def test_statistics_that_only_kilnrt_can_export(device):
         return (
             [holes.quantile(q, 1, interpolation=method) for method in methods],
             (x.quantile(0.3), holes.nanquantile(q, 0, keepdim=True), holes.nanquantile(0.5, keepdim=True)),
+            x.sign().unique(return_inverse=True, return_counts=True, dim=1),
+            x.sign().unique_consecutive(return_inverse=True, return_counts=True),
             (x.cov(), x[0].cov(correction=0), x.cov(aweights=weights, fweights=weights.long()), x.corrcoef()),
         )
 

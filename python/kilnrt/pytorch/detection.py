@@ -5,6 +5,7 @@ They give the same results for any number of boxes, none included.
 
 import builtins
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Iterator, Sequence
@@ -53,6 +54,17 @@ def _length(x: Any) -> Any:
     return x.shape[0] if isinstance(x, Tensor) else builtins.len(x)
 
 
+def _least(*numbers: Any) -> Any:
+    return functools.reduce(torch.sym_min, numbers[0] if len(numbers) == 1 else numbers)
+
+
+def _batch_images(transform: Any, images: Sequence[Tensor], size_divisible: int = 32) -> Tensor:
+    largest = (functools.reduce(torch.sym_max, (x.shape[axis] for x in images)) for axis in (1, 2))
+    height, width = ((size + size_divisible - 1) // size_divisible * size_divisible for size in largest)
+    margins = [(0, width - x.shape[2], 0, height - x.shape[1]) for x in images]
+    return torch.stack(list(map(torch.constant_pad_nd, images, margins)))
+
+
 def _setup_scales(features: Sequence[Tensor], image_shapes: Any, scale: int, level: int) -> Any:
     """Like eager, which keeps those of its first call, it goes by the sizes of the example."""
 
@@ -88,7 +100,7 @@ def _paste_masks(masks: Tensor, boxes: Tensor, img_shape: Sequence[int], padding
     padded, scale = heads.expand_masks(masks, padding)
     left, top, right, bottom = heads.expand_boxes(boxes, scale).long().unbind(1)
     rows = _stretch(
-        padded[:, 0].to(torch.promote_types(masks.dtype, torch.float32)), 2, left, right, img_shape[1]
+        padded[:, 0] if masks.dtype == torch.float64 else padded[:, 0].float(), 2, left, right, img_shape[1]
     )
     return _stretch(rows, 1, top, bottom, img_shape[0])[:, None].to(masks.dtype)
 
@@ -98,6 +110,15 @@ _STAND_INS: dict[str, dict[str, Any]] = {
     "torchvision.ops.poolers": {"_setup_scales": _setup_scales},
     "torchvision.models.detection._utils": {"_topk_min": _topk_min},
     "torchvision.models.detection.roi_heads": {"paste_masks_in_image": _paste_masks},
+}
+
+
+# Methods, and those of Python's builtins that would fix a size.
+_MEMBERS = {
+    "models.detection._utils.BoxCoder.decode": _decode,
+    "models.detection.transform.GeneralizedRCNNTransform.batch_images": _batch_images,
+    "models.detection.transform.min": _least,
+    "ops.poolers.len": _length,
 }
 
 
@@ -113,6 +134,6 @@ def traceable_detection() -> Iterator[None]:
                     for names in [names for names in namespaces if names.get(name) is original]:
                         names[name] = stand_in
                         stack.callback(names.__setitem__, name, original)
-            stack.enter_context(mock.patch("torchvision.ops.poolers.len", _length, create=True))
-            stack.enter_context(mock.patch("torchvision.models.detection._utils.BoxCoder.decode", _decode))
+            for name, member in _MEMBERS.items():
+                stack.enter_context(mock.patch(f"torchvision.{name}", member, create=True))
         yield

@@ -64,6 +64,7 @@ def export(
         traceable_detection(),
         shapes_alone(),
         _plain_pooling_sizes(),
+        _integer_counts(),
         _plain_einsum(dynamic_shapes),
         RecordAliases(),
     ):
@@ -75,6 +76,17 @@ def export(
 def _plain_pooling_sizes() -> Any:
     """PyTorch 2.11 works out a pool's size in a way that fixes the input's remainder by the stride."""
     return mock.patch("torch._meta_registrations.div_rtn", operator.floordiv, create=True)
+
+
+def _integer_counts() -> Any:
+    """PyTorch 2.11 traces the inverse and the counts of some forms of `unique` with the input's dtype."""
+    traced: Any = getattr(torch._subclasses.fake_impls, "_unique", None)
+
+    def corrected(*args: Any, **kwargs: Any) -> Any:
+        values, *others = traced(*args, **kwargs)
+        return values, *(x.new_empty(x.shape, dtype=torch.int64) for x in others)
+
+    return mock.patch("torch._subclasses.fake_impls._unique", corrected, create=True)
 
 
 def _plain_einsum(dynamic_shapes: Any) -> Any:

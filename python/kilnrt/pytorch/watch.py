@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..core import arrays
-from .frozen import watcher
+from .frozen import Watcher, watcher
 
 CONSTANTS = bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device
 # Of the tables that every module has, those that bear on a call.
@@ -33,6 +33,16 @@ def _mark(tensor: torch.Tensor) -> None:
             torch._lazy_clone(tensor.detach())
 
 
+def _by_copy(weight: torch.Tensor) -> Watcher:
+    """For a GPU's memory that takes no mark. It is exact, but waits for the device."""
+
+    def bytes_of(x: torch.Tensor) -> torch.Tensor:
+        return x.detach().contiguous().view(-1).view(torch.uint8)
+
+    kept = bytes_of(weight).clone()
+    return lambda x: (x.data_ptr(), x.shape, x.dtype, x.device == kept.device and bytes_of(x).equal(kept))
+
+
 class _Weight:
     """A tensor as it was at one time."""
 
@@ -41,7 +51,7 @@ class _Weight:
         self.count = _writes.setdefault(tensor.untyped_storage(), [0])
         self.count[0] += not _is_marked(tensor)
         _mark(tensor)
-        self.look = None if _is_marked(tensor) else watcher(tensor, None if tensor.is_cpu else True)
+        self.look = None if _is_marked(tensor) else watcher(tensor, None) or _by_copy(tensor)
         self.seen = self.look(tensor) if self.look else self.count[0]
 
     def is_current(self) -> bool:

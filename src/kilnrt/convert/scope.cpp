@@ -127,6 +127,7 @@ Expr Scope::settle(const Expr& ours, const aten::Meta::Size& recorded) {
   if (recorded && recorded->is_symbol()) sizes_.try_emplace(*recorded, ours);
   const std::optional<Expr> theirs = known(recorded);
   if (!theirs || *theirs == ours) return ours;
+  if (ours - *theirs == 0) return *theirs;  // equal in value, though not in form
   refuse_unless(!(ours - *theirs).is_constant(), "KilnRT computes a size of ", ours, " where PyTorch has ",
                 *theirs);
   network_.guard(equal(ours, *theirs),

@@ -14,6 +14,13 @@ bool concerns_layout(const std::string& guard) {
   return guard.find(".stride()") != std::string::npos || guard.find(".storage_offset()") != std::string::npos;
 }
 
+// PyTorch checks that a sum of sizes fits 64 bits as `a <= 9223372036854775807 - b`. The engine's own
+// arithmetic checks that, and would overflow on the way here.
+bool only_rules_out_overflow(const std::string& guard) {
+  return guard.find(str(" <= ", INT64_MAX, " + (-1)*")) != std::string::npos &&
+         guard.find(" and ") == guard.npos;
+}
+
 // Tracing takes no size to be 1, and says so of each size that is computed from others: `n // 2 != 1`,
 // `n - 1 >= 2`. As with the inputs' own sizes, the graph holds at 1 too, and the converters guard the
 // few places where it does not.
@@ -93,7 +100,7 @@ class Writer {
 Graph assumptions_of(const std::vector<std::string>& guards, const Program& program) {
   Writer writer(program);
   for (const std::string& guard : guards) {
-    if (!concerns_layout(guard)) writer.assert_guard(guard);
+    if (!concerns_layout(guard) && !only_rules_out_overflow(guard)) writer.assert_guard(guard);
   }
   return std::move(writer.graph);
 }

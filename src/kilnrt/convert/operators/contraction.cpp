@@ -302,19 +302,6 @@ Datum chain(const Call& c) {
   return chain_product(factors);
 }
 
-Datum matrix_power(const Call& c) {
-  Value power = c.self(), result;
-  int64_t exponent = c.integer("n");
-  refuse_unless(exponent >= 0, "a negative power needs the matrix's inverse");
-  for (; exponent > 0; exponent /= 2) {
-    if (exponent % 2 == 1) result = result ? matmul(result, power) : power;
-    if (exponent > 1) power = matmul(power, power);
-  }
-  if (result) return result;
-  const Values at = all_positions(c.network(), sub_shape(power.shape(), -2));
-  return broadcast(cast(eq(at[0], at[1]), power.dtype()), power.shape());
-}
-
 Datum vandermonde(const Call& c) {
   const Value x = at_least_1d(cast(c.self(), c.result_dtype()));
   return map(Fn::pow, unsqueeze(x, -1), cast(iota(c.network(), c.size("N", x.size(-1))), x.dtype()));
@@ -341,7 +328,7 @@ Rows contraction_converters() {
       {"cross linalg_cross", cross},
       {"linalg_vecdot", widening(vector_dot)},
       {"linalg_multi_dot chain_matmul", chain},
-      {"linalg_matrix_power matrix_power", matrix_power},
+
       {"linalg_vander", vandermonde},
   };
 }

@@ -1,5 +1,5 @@
-// Inverses, determinants and linear systems of the small matrices of geometry code. Elimination is unrolled:
-// each of its steps works on the whole batch at once.
+// Factorisations, inverses and linear systems of the small matrices of geometry code. Elimination is
+// unrolled: each of its steps works on the whole batch at once.
 #include "kilnrt/convert/composite.h"
 #include "kilnrt/convert/layout.h"
 
@@ -177,6 +177,28 @@ Datum tensor_inverse(const Call& c) {
                  sub_shape(shape, split) + sub_shape(shape, 0, split));
 }
 
+Datum tensor_system(const Call& c) {
+  const Value b = c.tensor("other");
+  Axes order = all_axes(c.self().rank());
+  for (const int axis : c.axes("dims", c.self().rank())) {
+    std::erase(order, axis);
+    order.push_back(axis);
+  }
+  const Value a = permute(c.self(), order);
+  const Expr n = count_of(b.shape());
+  return reshape(solve_system(c, reshape(a, {n, n}), flatten(b))[0], sub_shape(a.shape(), b.rank()));
+}
+
+Datum matrix_power(const Call& c) {
+  const int64_t n = c.integer("n");
+  Value power = n < 0 ? invert(c, c.self())[0] : c.self(), result;
+  for (int64_t exponent = n; exponent != 0; exponent /= 2) {
+    if (exponent % 2 != 0) result = result ? matmul(result, power) : power;
+    if (exponent / 2 != 0) power = matmul(power, power);
+  }
+  return result ? result : identity_like(power);
+}
+
 // --- Determinants
 
 // The numbers whose product is the determinant, as a column.
@@ -221,6 +243,76 @@ Datum cholesky_inverse(const Call& c) {
   return cholesky_system(c, c.self(), identity_like(c.self()));
 }
 
+// --- QR, with LAPACK's reflections and so with its signs
+
+// Reflection k is I - tau[k] v v', where v is 1 in row k and column k of `vectors` below that.
+struct Reflections {
+  Value vectors, tau;
+
+  // Q b, or its transpose times b.
+  Value times(Value b, bool transpose = false) const {
+    const int64_t steps = steps_for(tau.size(-1));
+    for (int64_t step = 0; step < steps; ++step) {
+      const int64_t k = transpose ? step : steps - 1 - step;
+      b = reflect(b, column(vectors, k), column(unsqueeze(tau, -2), k), k);
+    }
+    return b;
+  }
+
+  Value first_columns(const Expr& count) const {
+    return times(identity_like(full(tau.network(), 0, tau.dtype(), with_size(vectors.shape(), -1, count))));
+  }
+
+  static Value reflect(Value b, Value below, Value tau, int64_t k) {
+    const Value rows = rows_of(below), v = select(gt(rows, k), below, cast(eq(rows, k), b.dtype()));
+    return b - tau * v * sum(v * b, {b.rank() - 2});
+  }
+};
+
+// R is on and above the diagonal of the vectors.
+Reflections factor_qr(Value a) {
+  const Value rows = rows_of(a), columns = columns_of(a);
+  const Axes down = {a.rank() - 2};
+  Values taus;
+  for (int64_t k = 0; k < steps_for(min(a.size(-2), a.size(-1))); ++k) {
+    const Value head = column(row(a, k), k), tail = select(gt(rows, k), column(a, k), 0);
+    const Value largest = reduce(Fn::max, abs(tail), down), is_done = eq(largest, 0);
+    const Value scale = maximum(largest, abs(head));
+    const Value length = scale * sqrt(square(head / scale) + sum(square(tail / scale), down));
+    const Value image = select(is_done, head, -copy_sign(length, head));
+    const Value v = select(is_done, 0, tail / (head - image)),
+                tau = select(is_done, 0, (image - head) / image);
+    a = select(gt(columns, k), Reflections::reflect(a, v, tau, k),
+               select(eq(columns, k) & ge(rows, k), select(eq(rows, k), image, v), a));
+    taus.push_back(squeeze(tau, -1));
+  }
+  return {a, taus.empty() ? full(a.network(), 0, a.dtype(), batch_of(a) + Shape{0}) : concat(taus, -1)};
+}
+
+Datum qr(const Call& c) {
+  const std::string mode = c.text("mode", c.flag("some", true) ? "reduced" : "complete");
+  const Reflections h = factor_qr(c.self());
+  const Expr count = mode == "complete" ? h.vectors.size(-2) : h.tau.size(-1);
+  const Value r = slice(h.vectors, -2, 0, count);
+  return Values{mode == "r" ? full(c.network(), 0, r.dtype(), {0}) : h.first_columns(count),
+                select(le(rows_of(r), columns_of(r)), r, 0)};
+}
+
+Datum reflections(const Call& c) {
+  const Reflections h = factor_qr(c.self());
+  return Values{h.vectors, h.tau};
+}
+
+Datum householder_product(const Call& c) {
+  return Reflections{c.self(), c.tensor_at(1)}.first_columns(c.self().size(-1));
+}
+
+Datum times_q(const Call& c) {
+  const bool left = c.flag("left", true);
+  const Reflections h{c.self(), c.tensor_at(1)};
+  return transposed(h.times(transposed(c.tensor_at(2), !left), c.flag("transpose") == left), !left);
+}
+
 }  // namespace
 
 Rows linalg_converters() {
@@ -230,6 +322,8 @@ Rows linalg_converters() {
       {"lu_unpack", lu_unpack},
       {"linalg_inv linalg_inv_ex inverse", [](const Call& c) { return invert(c, c.self()); }},
       {"linalg_tensorinv", tensor_inverse},
+      {"linalg_tensorsolve", tensor_system},
+      {"linalg_matrix_power matrix_power", matrix_power},
       {"linalg_solve linalg_solve_ex _linalg_solve_ex", linear_system},
       {"linalg_lu_solve", lu_system},
       {"lu_solve", [](const Call& c) { return solve(given_lu(c.tensor_at(1), c.tensor_at(2)), c.self()); }},
@@ -242,6 +336,10 @@ Rows linalg_converters() {
       {"cholesky linalg_cholesky linalg_cholesky_ex", cholesky},
       {"cholesky_solve", [](const Call& c) { return cholesky_system(c, c.tensor("input2"), c.self()); }},
       {"cholesky_inverse", cholesky_inverse},
+      {"qr linalg_qr", qr},
+      {"geqrf", reflections},
+      {"orgqr linalg_householder_product", householder_product},
+      {"ormqr", times_q},
   };
 }
 

@@ -132,9 +132,6 @@ Converter rounding(Fn fn) {
   return [fn](const Call& c) { return rounded(c, fn, c.at(0)); };
 }
 
-// Tracing checks that sizes fit 64 bits, by comparing them with the largest such integer. They all do.
-bool is_near_limit(const Expr& size) { return size.offset() >= int64_t{1} << 62; }
-
 // `fn` is eq, lt or le, of the operands in this order or the other.
 Converter comparison(Fn fn, bool swapped, bool negated = false) {
   return [=](const Call& c) {
@@ -143,7 +140,6 @@ Converter comparison(Fn fn, bool swapped, bool negated = false) {
     Expr holds;
     if (left && right) {
       const Expr x = left->over * right->under, y = right->over * left->under;
-      if (fn != Fn::eq && !y.is_constant() && is_near_limit(y) && !is_near_limit(x)) return Datum::boolean(1);
       holds = fn == Fn::eq ? equal(x, y) : fn == Fn::lt ? less(x, y) : 1 - less(y, x);
     } else {
       holds = size_from(map(fn, real_value(c, a), real_value(c, b)), {0, 1});
