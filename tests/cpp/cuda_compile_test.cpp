@@ -99,6 +99,34 @@ TEST(CudaCompiles, AttentionForAmpereAndHopper) {
   }
 }
 
+TEST(CudaCompiles, AttentionThatSkipsHiddenKeys) {
+  Network network;
+  const Expr length = Expr::symbol("length", {2, INT64_MAX});
+  const Value q = input(network, "q", {DType::bf16, {2, 4, length, 72}});
+  const Value mask = input(network, "mask", {DType::boolean, {length, length}});
+  expect_compiles(network, attention({0.5, false}, q, q, q, mask), {"pipeline 128x64"}, {{length, 2000}});
+}
+
+TEST(CudaCompiles, AttentionThatComputesItsBias) {
+  Network network;
+  const Value q = input(network, "q", {DType::f16, {1, 2, 196, 64}});
+  const Value bias = input(network, "down", {DType::f16, {1, 2, 196, 14, 1}}) +
+                     input(network, "across", {DType::f16, {1, 2, 196, 1, 14}});
+  expect_compiles(network, attention({0.5, false}, q, q, q, reshape(bias, {1, 2, 196, 196})),
+                  {"pipeline 128x112"});
+}
+
+TEST(CudaCompiles, DecodingFromAPagedCacheOnAmpere) {
+  Network network;
+  const Expr length = Expr::symbol("length", {1, 1 << 20});
+  const Value slots = input(network, "slots", {DType::i64, {2, length}});
+  const Value k = transpose(gather(input(network, "pages", {DType::f16, {4096, 2, 64}}), {slots}), 1, 2);
+  const Value y = attention({0.5, false}, input(network, "q", {DType::f16, {2, 8, 1, 64}}), k, k,
+                            input(network, "mask", {DType::boolean, {2, 1, 1, length}}));
+  expect_compiles(network, y, {"few queries"}, {{length, 3000}},
+                  {.architecture = 80, .shared_bytes = 163 * 1024});
+}
+
 TEST(CudaCompiles, AttentionThatReplacesMaskedScores) {
   for (const DType mask : {DType::boolean, DType::f16}) {
     Network network;

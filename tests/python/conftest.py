@@ -76,6 +76,20 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def prefer(monkeypatch, capfd):
+    """Makes steps take the candidate with this text in its name, and checks that one did."""
+
+    def choose(text):
+        monkeypatch.setenv("KILNRT_PREFER", text)
+        monkeypatch.setenv("KILNRT_LOG_TUNING", "1")
+
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    yield choose
+    assert "| preferred" in capfd.readouterr().err
+
+
 @pytest.fixture(autouse=True)
 def seeded_inference():
     torch.manual_seed(0)

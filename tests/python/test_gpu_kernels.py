@@ -17,20 +17,6 @@ F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 BOUND = {F16: 1.5e-3, BF16: 1.2e-2, F32: 1.5e-3}
 
 
-@pytest.fixture
-def prefer(monkeypatch, capfd):
-    """Makes steps take the candidate with this text in its name, and checks that one did."""
-
-    def choose(text):
-        monkeypatch.setenv("KILNRT_PREFER", text)
-        monkeypatch.setenv("KILNRT_LOG_TUNING", "1")
-
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    yield choose
-    assert "| preferred" in capfd.readouterr().err
-
-
 def check(module, dtype, *example, dynamic=None, more=(), bound=None):
     bound = bound or BOUND[dtype]
 

@@ -2,17 +2,15 @@
 
 #include <algorithm>
 #include <bit>
-#include <limits>
 #include <utility>
 
 #include "kilnrt/kernel/transposed.h"
+#include "kilnrt/kernel/attention.h"
 #include "kilnrt/network/quantized.h"
 #include "kilnrt/network/rewrite.h"
 
 namespace kilnrt::kernel {
 namespace {
-
-constexpr double infinity = std::numeric_limits<double>::infinity();
 
 Value arithmetic(Value x) { return cast(x, arithmetic_type(x.dtype())); }
 Value at_least_a_word(Value x) { return x.dtype() == DType::boolean ? cast(x, DType::i32) : arithmetic(x); }
@@ -47,31 +45,6 @@ std::optional<Cut> cut_for(Value x, const Axes& axes, int64_t least_rows) {
   return Cut{axis, most};
 }
 
-Value expand_attention(const op::Attention& a, const Values& inputs) {
-  const Value q = widen(inputs[0]);
-  const Value k = widen(inputs[1]);
-  const Value mask = optional_input(inputs, 3);
-  // The query heads that share a key head become more rows of one product.
-  const auto grouped = [&](Value x) {
-    return reshape(x, {x.size(0), k.size(1), floordiv(x.size(1), k.size(1)) * x.size(2), x.size(3)});
-  };
-  const auto ungrouped = [&](Value x) { return reshape(x, {q.size(0), q.size(1), q.size(2), x.size(3)}); };
-  Value scores = ungrouped(matmul(grouped(q), transpose(k, 2, 3))) * a.scale;
-  if (mask) {
-    scores = scores + (mask.dtype() == DType::boolean ? select(mask, scalar_like(q, 0), -infinity)
-                                                      : cast(mask, q.dtype()));
-  }
-  if (a.causal) {
-    const auto along = [&](int axis) { return positions(q.network(), scores.shape(), axis); };
-    scores = select(le(along(3), along(2)), scores, -infinity);
-  }
-  const Value top = reduce(Fn::max, scores, {3});
-  const Value blind = eq(top, -infinity);
-  const Value weights = map(Fn::exp, scores - select(blind, 0, top));
-  const Value shares = weights * select(blind, 0, 1 / reduce(Fn::add, weights, {3}));
-  return cast(ungrouped(matmul(grouped(shares), widen(inputs[2]))), inputs[0].dtype());
-}
-
 Value expand_matmul(const Values& inputs) {
   const Value products = unsqueeze(arithmetic(inputs[0]), -1) * unsqueeze(arithmetic(inputs[1]), -3);
   const Value sums = squeeze(reduce(Fn::add, products, {-2}), -2);
@@ -91,28 +64,6 @@ Value pad_axis_to(Value x, int axis, int64_t multiple, Scalar fill) {
   Shape after(x.rank(), 0);
   after[axis] = mod(-x.size(axis), multiple);
   return pad(x, Shape(x.rank(), 0), after, fill);
-}
-
-// Heads of an awkward depth, lengthened with zeros, which add nothing to a score.
-Value deepen_heads(const op::Attention& a, const Values& inputs) {
-  const auto deeper = [&](int i) { return pad_axis_to(inputs[i], 3, 8, 0); };
-  return attention(a, deeper(0), deeper(1), deeper(2), optional_input(inputs, 3));
-}
-
-// Layers that share a mask share its bits too. Those beyond the last key are set.
-Value pack_mask(op::Attention a, const Values& inputs) {
-  Value mask = inputs[3].as<op::Broadcast>() ? inputs[3]->inputs[0] : inputs[3];
-  const Expr& keys = inputs[1].size(2);
-  Shape shape = {mask.size(0), mask.size(1), mask.size(2), keys};
-  mask = broadcast(mask, shape);
-  shape.back() = ceildiv(keys, 16);
-  mask = pad(mask, Shape(4, 0), {0, 0, 0, 16 * shape.back() - keys}, Scalar(true));
-  shape.push_back(16);
-  const Value bits = map(Fn::shl, cast(reshape(mask, shape), DType::i32),
-                         cast(positions(mask.network(), shape, 4), DType::i32));
-  a.mask_is_packed = true;
-  return attention(a, inputs[0], inputs[1], inputs[2],
-                   cast(squeeze(reduce(Fn::add, bits, {4}), 4), DType::i16));
 }
 
 // Pads x for the windows on `axis`, so that they need no padding of their own.
@@ -206,10 +157,8 @@ std::unique_ptr<Network> expand(const Network& network, const Target& target) {
   // Attention goes first, because it leaves products for the second pass to judge.
   const auto first = rewrite(network, [&](Network& /*into*/, const Layer& layer, const Values& inputs) {
     const Value old(&layer);
-    if (const auto* a = old.as<op::Attention>(); a && !stays_whole(layer, target)) {
-      const Value deeper = deepen_heads(*a, inputs);
-      return stays_whole(*deeper, target) ? slice(deeper, 3, 0, old.size(3)) : expand_attention(*a, inputs);
-    }
+    if (const auto* a = old.as<op::Attention>(); a && !stays_whole(layer, target))
+      return expand_attention(*a, inputs, target);
     if (const auto* a = old.as<op::Convolution>();
         a && !a->transposed && !is_narrow_product(layer) && !target.keeps_whole(layer)) {
       const Value padded = pad_beforehand(*a, inputs, old.shape());

@@ -4,6 +4,7 @@
 
 #include "kilnrt/base/error.h"
 #include "kilnrt/base/hooks.h"
+#include "kilnrt/kernel/attention.h"
 #include "kilnrt/kernel/elements.h"
 #include "kilnrt/kernel/expand.h"
 #include "kilnrt/kernel/layout.h"
@@ -260,14 +261,78 @@ class Lowering {
     return result;
   }
 
+  std::optional<Kernel> mask_code(Value mask) {
+    if (mask.as<op::Broadcast>() || existing_view(mask, mask.dtype())) return std::nullopt;
+    Elements elements(result_, stored_);
+    Shape axes;
+    for (const Expr& size : mask.shape()) axes.push_back(Expr::variable(size));
+    const Kernel code = elements.code.finish(axes, {}, {{none, 0, elements.at(mask, axes)}});
+    return is_cheap_mask(code) ? std::optional(code) : std::nullopt;
+  }
+
+  // The Gather, if x is rows of a paged cache, [N, heads, head_dim], that it picks for each batch and key.
+  Value gathered_rows(Value x) const {
+    const auto* permute = x.as<op::Permute>();
+    if (!permute || permute->order != Axes{0, 2, 1, 3}) return {};
+    const Value gather = x->inputs[0];
+    const bool fits = gather.as<op::Gather>() && !stored_[gather->id] && gather->inputs.size() == 2 &&
+                      gather->inputs[1].rank() == 2 && provably_less(0, gather->inputs[0].size(0));
+    return fits ? gather : Value();
+  }
+
+  View pages_of(Value gather) {
+    View view = operand(gather->inputs[0], gather.dtype(), row_major(3), last_axis_is_dense);
+    view.sizes = {gather.size(0), gather.size(2), gather.size(1), gather.size(3)};
+    view.strides = {0, view.strides[1], view.strides[0], 1};
+    return view;
+  }
+
+  // The Gather's indices, with a fault for any that is out of range. Layers that share them check them once.
+  View checked_rows(Value gather) {
+    const Value pages = gather->inputs[0], rows = gather->inputs[1];
+    for (const auto& [other, view] : checked_rows_) {
+      if (other->inputs[1] == rows && other->inputs[0].size(0) == pages.size(0)) return view;
+    }
+    Elements elements(result_, stored_);
+    const Shape index = index_over(rows.shape());
+    NodeId mask = none;
+    const NodeId row = elements.code.index(elements.indexed(pages, {rows}, index, mask, *gather)[0]);
+    const View view =
+        dense_view(result_.add_buffer({Role::temporary, rows.type()}), rows.type(), row_major(2));
+    append_kernel(elements, axes_in(index, row_major(2)), {}, {view.buffer, dot(index, view.strides), row},
+                  gather);
+    return checked_rows_.emplace_back(gather, view).second;
+  }
+
   View lower_attention(Value x) {
     const Values& in = x->inputs;
     const Axes plain = row_major(4);
     const Axes& wanted = placements_[x->id].order;
     const auto rows = [&](int i) { return operand(in[i], x.dtype(), plain, last_axis_is_dense); };
-    Attention step{*x.as<op::Attention>(), rows(0), rows(1), rows(2), std::nullopt, {}};
-    if (in.size() == 4)
-      step.mask = operand(in[3], in[3].dtype(), plain, [](const View& /*any*/) { return true; });
+    const bool is_on_tensor_cores = target_.packs_masks && is_half(x.dtype());
+    Attention step{*x.as<op::Attention>(), rows(0)};
+    const Value keys = gathered_rows(in[1]), values = gathered_rows(in[2]);
+    if (is_on_tensor_cores && !placements_[x->id].constant && provably_at_most(x.size(2), few_queries) &&
+        keys && values && keys->inputs[1] == values->inputs[1] &&
+        keys->inputs[0].size(0) == values->inputs[0].size(0)) {
+      step.k = pages_of(keys), step.v = pages_of(values), step.key_rows = checked_rows(keys);
+    } else {
+      step.k = rows(1), step.v = rows(2);
+    }
+    const auto any = [](const View& /*view*/) { return true; };
+    // Kernels load the bits of 64 keys at once.
+    const auto has_whole_rows = [](const View& view) {
+      const auto is_aligned = [](const Expr& e) { return provably_multiple(e, 4); };
+      return view.strides[3] == 1 && is_aligned(view.offset) &&
+             std::all_of(view.strides.begin(), view.strides.end() - 1, is_aligned);
+    };
+    if (step.attributes.mask_is_packed) {
+      step.mask = operand(in[3], in[3].dtype(), plain, has_whole_rows);
+    } else if (in.size() == 4) {
+      if (is_on_tensor_cores) step.mask_code = mask_code(in[3]);
+      if (!step.mask_code) step.mask = operand(in[3], in[3].dtype(), plain, any);
+    }
+    if (in.size() == 5) step.summary = operand(in[4], in[4].dtype(), plain, any);
     step.out = allocate(x, !wanted.empty() && wanted.back() == 3 ? wanted : plain);
     append({.work = step, .name = x->origin->node}, step.out.buffer);
     return step.out;
@@ -344,6 +409,7 @@ class Lowering {
   std::vector<Placement> placements_;
   std::vector<std::optional<View>> stored_;
   std::map<std::tuple<int, DType, Axes>, View> copies_;
+  std::vector<std::pair<Value, View>> checked_rows_;
   Lowered result_;
 };
 

@@ -319,8 +319,7 @@ Value convolve(op::Convolution attributes, Value x, Value weight, Value bias, co
 
 Value attention(op::Attention attributes, Value q, Value k, Value v, Value mask) {
   require(q.rank() == 4 && k.rank() == 4 && v.rank() == 4, "attention needs operands of rank 4");
-  const Expr row = attributes.mask_is_packed ? ceildiv(k.size(2), 16) : k.size(2);
-  if (mask) mask = broadcast(mask, {q.size(0), q.size(1), q.size(2), row});
+  if (mask) mask = broadcast(mask, {q.size(0), q.size(1), q.size(2), k.size(2)});
   return add_like(attributes, present({q, k, v, mask}), {q.size(0), q.size(1), q.size(2), v.size(3)});
 }
 

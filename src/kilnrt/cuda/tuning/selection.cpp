@@ -36,9 +36,10 @@ Candidates gemm_rivals(const kernel::Step& step, const Setting& setting) {
 Candidates attention_rivals(const kernel::Attention& attention, const Setting& setting) {
   if (attention.q.dtype == DType::f32) return float_attention_candidates(attention, setting);
   Candidates candidates = attention_candidates(attention, setting);
-  // cuDNN compiles for each shape, which takes a second.
+  // cuDNN compiles for each shape, which takes a second, and on Hopper it is slower than the pipeline.
   const int64_t length = std::min(setting(attention.q.sizes[2]), setting(attention.k.sizes[2]));
-  const bool is_worth_it = setting.sizes.empty() && length >= (setting.breadth(0, 1) > 0 ? 1 : 1024);
+  const bool may_win = setting.gpu.architecture != 90 && length >= 1024;
+  const bool is_worth_it = setting.sizes.empty() && (may_win || setting.breadth(0, 1) > 0);
   if (is_worth_it && !attention.is_masked() && !attention.attributes.causal &&
       !attention.attributes.spelled_out) {
     candidates.push_back(

@@ -1,74 +1,111 @@
 // Describes an attention step to attention.cuh or hopper_attention.cuh.
+#include "kilnrt/kernel/attention.h"
+
+#include <bit>
+
 #include "kilnrt/cuda/codegen/wgmma.h"
 #include "kilnrt/cuda/kernels/attention/operands.h"
+#include "kilnrt/cuda/kernels/attention/pipeline.h"
+#include "kilnrt/cuda/kernels/attention/softmax.h"
 #include "kilnrt/cuda/kernels/attention/tiling.h"
 #include "kilnrt/cuda/kernels/generators.h"
+#include "kilnrt/kernel/emitter.h"
 
 namespace kilnrt::cuda {
 namespace {
 
 using kernel::Attention;
-using kernel::View;
+using kernel::few_queries;
 
-// Tensor cores leave each thread with the scores of neighbouring keys.
-void define_mask_pair(Source& source, const Attention& a) {
-  source.line("using MaskPair = Pack<Mask, 2>;");
-  source.line("DEVICE MaskPair mask_pair(const Params& p, I batch, I head, I row, I key) {");
-  if (a.mask && a.mask->strides[3] == 1 && rows_are_aligned(*a.mask, 2) &&
-      provably_multiple(a.k.sizes[2], 2)) {
-    source.line("return load_pack<2>(mask_row(p, batch, head, row) + key, key < KEYS);");
-  } else {
-    source.line("Mask pair[2] = {};\n#pragma unroll\nfor (int i = 0; i < 2; ++i)");
-    source.line("if (key + i < KEYS) pair[i] = mask_at(p, batch, head, row, key + i);");
-    source.line("return bit_cast<MaskPair>(pair);");
+// A single query of each head becomes a row of the heads that share its keys, which are then read once.
+Attention with_heads_as_rows(Attention a) {
+  const Expr groups = a.k.sizes[1], rows = floordiv(a.q.sizes[1], groups);
+  if (a.q.sizes[2] != 1 || a.attributes.causal || !provably_at_most(rows, few_queries)) return a;
+  for (kernel::View* view : {&a.q, &a.out, a.mask ? &*a.mask : nullptr}) {
+    if (view == nullptr) continue;
+    view->sizes[1] = groups, view->sizes[2] = rows;
+    view->strides[2] = view->strides[1], view->strides[1] = view->strides[1] * rows;
   }
-  source.line("}");
+  if (a.mask_code) {
+    const Shape old = a.mask_code->axes;
+    const Shape axes = {old[0], Expr::variable(groups), Expr::variable(rows), old[3]};
+    kernel::Emitter code;
+    const auto stores = code.copy(*a.mask_code, {{old[1], axes[1] * rows + axes[2]}, {old[2], 0}});
+    a.mask_code = code.finish(axes, {}, stores);
+  }
+  return a;
 }
 
-// The condition on which TMA takes the view.
-Expr suits_tma(const View& view) {
-  Expr suits = rows_are_aligned(view, 8) ? less(0, count_of(view.sizes)) : 0;
-  for (int axis = 0; axis < 3; ++axis) {
-    if (view.sizes[axis] != 1) suits = min(suits, less(0, view.strides[axis]));
-  }
-  return suits;
+// Enough blocks for two on each SM, unless the keys are so few that joining would take longer than reading.
+Expr splits_of(const Attention& a, const Gpu& gpu) {
+  constexpr int64_t least_elements = 1 << 15;
+  const Expr most = ceildiv(a.k.sizes[2] * (a.k.sizes[3] + a.v.sizes[3]), least_elements);
+  const Expr wanted = floordiv(2 * gpu.sms, max(a.q.sizes[0] * a.q.sizes[1], 1));
+  return max(min(wanted, most * less(2, most)), 1);
 }
 
-TensorMap map_of(const View& view, int rows) {
-  TensorMap map{view.buffer, view.dtype, view.offset, {}, {}, {64, rows, 1, 1}};
-  for (int axis = 3; axis >= 0; --axis) {
-    map.sizes.push_back(view.sizes[axis]);
-    map.strides.push_back(view.sizes[axis] == 1 ? 8 : view.strides[axis]);
-  }
-  return map;
+Expr split_floats(const Attention& a) { return a.v.sizes[3] + 4; }
+
+void define_splits(Source& source, const Attention& a, const Expr& splits) {
+  source.define("MAY_SPLIT", splits != 1);
+  source.define("SPLITS", splits.is_constant() ? str(splits) : "(int)" + source.parameter(splits));
+  if (splits == 1) return;
+  source.line("DEVICE float* split_at(const Params& p, int query, int split) { return ",
+              source.buffer(source.setting().workspace(), DType::f32), " + (query * SPLITS + split) * ",
+              split_floats(a), "; }");
 }
 
-Launch write(const Attention& a, const AttentionTiling& t, const Setting& setting) {
+Launch join_splits(const Attention& a, const Expr& splits, const Setting& setting) {
+  constexpr int threads = 256;
   Source source(setting);
+  source.define("ACROSS", std::bit_ceil(static_cast<unsigned>(a.v.sizes[3].value() / 4)));
+  define_splits(source, a, splits);
+  define_attention(source, a, 1, threads);
+  source.line(device_file("join_splits"));
+  return source.finish("kilnrt_join_splits", query_blocks(a, 1) * less(1, splits), threads);
+}
+
+Launch write(const Attention& a, const AttentionTiling& t, const Setting& setting, const Expr& splits = 1,
+             const Expr& skips = 0) {
+  Source source(setting);
+  define_splits(source, a, splits);
+  source.define("MAY_SKIP", skips != 0);
+  if (skips != 0) {
+    source.define("SKIPS", skips);
+    source.define("MASK_ROWS", a.mask.value().strides[2] == 0 ? 1 : a.q.sizes[2]);
+  }
   source.define("ELEMENT_NAME", str('"', stored_type(a.q.dtype), '"'));
   const std::pair<const char*, Expr> values[] = {{"PADDED_VALUE_DIM", t.padded(a.v)},
                                                  {"QUERY_WARPS", t.query_warps},
                                                  {"KEY_WARPS", t.key_warps},
-                                                 {"WARP_KEYS", t.warp_keys},
                                                  {"STAGES", t.stages},
                                                  {"AHEAD", t.stages - (t.holds_all_keys ? 0 : 1)},
                                                  {"RESIDENTS", t.residents}};
   for (const auto& [macro, value] : values) source.define(macro, value);
   const int threads = 32 * t.query_warps * t.key_warps;
   define_attention(source, a, 16 * t.query_warps, threads);
-  source.define("MASK_IS_PACKED", a.attributes.mask_is_packed);
-  if (!a.attributes.mask_is_packed) define_mask_pair(source, a);
+  define_softmax(source, a, t.warp_keys);
   std::vector<TensorMap> maps;
   if (t.by_warpgroups) {
-    maps = {map_of(a.q, 16 * t.query_warps), map_of(a.k, t.warp_keys), map_of(a.v, t.warp_keys)};
+    maps = tensor_maps(a, 16 * t.query_warps, t.warp_keys);
     define_wgmma(source, "score", a.q.dtype, t.warp_keys);
     define_wgmma(source, "mix", a.q.dtype, 64, true);
   }
-  source.line(device_file("softmax"), device_file(t.by_warpgroups ? "hopper_attention" : "attention"));
-  Launch launch = source.finish("kilnrt_attention", query_blocks(a, 16 * t.query_warps), threads,
+  source.line(device_file(t.by_warpgroups ? "hopper_attention" : "attention"));
+  Launch launch = source.finish("kilnrt_attention", query_blocks(a, 16 * t.query_warps) * splits, threads,
                                 std::move(maps), t.by_warpgroups ? device_file("hopper") : "");
   launch.shared_bytes = t.shared_bytes;
   return launch;
+}
+
+Tactic for_few_queries(const Attention& step, const AttentionTiling& t, const Setting& setting) {
+  const Attention a = with_heads_as_rows(step);
+  const Expr splits = splits_of(a, setting.gpu);
+  Tactic tactic{{write(a, t, setting, splits, skips_keys(a))}};
+  if (splits == 1) return tactic;
+  tactic.actions.emplace_back(join_splits(a, splits, setting));
+  tactic.workspace_bytes = less(1, splits) * splits * query_blocks(a, 1) * split_floats(a) * 4;
+  return tactic;
 }
 
 }  // namespace
@@ -88,8 +125,15 @@ bool suits_attention_kernel(const Layer& layer) {
 }
 
 Candidates attention_candidates(const Attention& a, const Setting& setting) {
-  const Expr tma = min(suits_tma(a.q), min(suits_tma(a.k), suits_tma(a.v)));
-  Candidates candidates;
+  const Expr tma = suits_tma(a);
+  Candidates candidates = pipeline_candidates(a, setting);
+  bool stands_alone = !candidates.empty() && a.summary && setting(skips_keys(a)) != 0;
+  if (const auto t = few_query_tiling(a, setting)) {
+    candidates.push_back({"attention for few queries", [&, t] { return for_few_queries(a, *t, setting); }});
+    stands_alone = !provably_less(a.k.sizes[2], kernel::least_keys_to_skip);
+  }
+  // The tuner's masks are not the caller's, so it cannot tell what skipping is worth.
+  if (stands_alone && !setting.wants_all) return candidates;
   for (const AttentionTiling& t :
        attention_tilings(a, setting, setting.gpu.architecture == 90 && setting.may_assume(tma))) {
     const auto cycles = [&a, t, gpu = setting.gpu](const SymbolValues& sizes) {

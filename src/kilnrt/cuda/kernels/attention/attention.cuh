@@ -2,6 +2,7 @@
 //
 // A block has QUERY_WARPS by KEY_WARPS warps. Each takes 16 queries, and WARP_KEYS keys of every stage;
 // warps with the same queries pool their results at the end, which keeps small problems short.
+// With very few queries, the stages are dealt out to SPLITS blocks, whose results join_splits.cuh joins.
 // The generator defines the constants, and the addresses of the rows of each operand.
 
 constexpr int STAGE_KEYS = WARP_KEYS * KEY_WARPS;
@@ -33,7 +34,7 @@ DEVICE void load_transposed(unsigned (&r)[4], const Element* row) {
 }
 
 DEVICE void attend(const Params& p, Running& state, const unsigned (&queries)[HEAD_DIM_16][4],
-                   const Element* keys, const Element* values, const Masks& masks, int query, int key) {
+                   const Element* keys, const Element* values, const Masks& masks, const Corner& corner) {
   const int lane = threadIdx.x % 32;
   Scores scores = {};
 #pragma unroll
@@ -47,7 +48,7 @@ DEVICE void attend(const Params& p, Running& state, const unsigned (&queries)[HE
     }
   }
   Weights weights;
-  weigh(p, state, scores, masks, query, key, weights);
+  weigh(p, state, scores, masks, corner, weights);
 #pragma unroll
   for (int j = 0; j < WARP_KEYS / 16; ++j) {
 #pragma unroll
@@ -93,19 +94,68 @@ DEVICE void pool_key_warps(Running& state, float* exchange, int key_warp) {
   }
 }
 
+#if MAY_SKIP
+
+// Narrows the block's stages, which start at `first` and lie `stride` apart, to what the mask shows.
+DEVICE void skip_hidden_keys(const Params& p, const Place& place, int& first, int& end, int stride,
+                             int* bounds) {
+  constexpr int SQUARES = STAGE_KEYS / 64;
+  int low = end, high = first == 0;  // some key is read, so that a NaN in a query shows
+  for (int i = threadIdx.x, stage; (stage = first + i / SQUARES * stride) < end; i += THREADS) {
+    const int key = stage + i % SQUARES * 64;
+    u64 bits = 0;
+    for (int row = 0; key < end && row < MASK_ROWS; ++row)
+      bits |= *(const u64*)(mask_row(p, place.batch, place.head, row) + key / 16);
+    if (key < end && end - key < 64) bits &= (1ULL << (end - key)) - 1;
+    if (bits != 0) low = min(low, stage), high = key + 64 - __clzll(bits);
+  }
+  low = __reduce_min_sync(0xffffffff, low), high = __reduce_max_sync(0xffffffff, high);
+  if (threadIdx.x % 32 == 0) bounds[threadIdx.x / 16] = low, bounds[threadIdx.x / 16 + 1] = high;
+  __syncthreads();
+#pragma unroll
+  for (int warp = 0; warp < THREADS / 32; ++warp)
+    low = min(low, bounds[2 * warp]), high = max(high, bounds[2 * warp + 1]);
+  __syncthreads();
+  if (low < high) first = low;
+  end = high;
+}
+
+#endif
+
+#if MAY_SPLIT
+
+DEVICE void store_split(const Params& p, const Running& state, const Place& place) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const float total = across_lanes<4>(state.total[r], true);
+    const int row = lane / 4 + 8 * r;
+    if (row >= QUERIES) continue;
+    float* to =
+        split_at(p, (place.batch * HEADS + place.head) * QUERIES + row, blockIdx.x % (unsigned)SPLITS);
+    if (lane % 4 == 0) to[VALUE_DIM] = state.top[r], to[VALUE_DIM + 1] = total;
+#pragma unroll
+    for (int j = 0; j < VALUE_DIM / 8; ++j) store_pack<2>(to + 8 * j + lane % 4 * 2, &state.out[j][2 * r]);
+  }
+}
+
+#endif
+
 KERNEL(kilnrt_attention, THREADS) {
   SIZED_AT_LAUNCH(Element, memory);
   Element* const stages = memory + BLOCK_QUERIES * KEY_PITCH;
   const int lane = threadIdx.x % 32;
   const int query_warp = threadIdx.x / 32 % QUERY_WARPS;
   const int key_warp = threadIdx.x / 32 / QUERY_WARPS;
-  const Place place(p);
-  const int batch = place.batch, head = place.head, first_query = place.first_query,
-            seen_keys = place.seen_keys;
+  const Place place(p, SPLITS);
+  const int batch = place.batch, head = place.head, first_query = place.first_query;
   const int query = first_query + 16 * query_warp;
-  const auto copy_stage = [&](int key) {
+  const int stride = SPLITS * STAGE_KEYS;
+  int first_key = blockIdx.x % (unsigned)SPLITS * STAGE_KEYS, seen_keys = place.seen_keys;
+  const auto copy_stage = [&](unsigned i) {
+    const int key = first_key + i * stride;
     if (key >= seen_keys) return;
-    Element* to = stages + key / STAGE_KEYS % STAGES * STAGE_ELEMENTS;
+    Element* to = stages + i % STAGES * STAGE_ELEMENTS;
     copy_rows<STAGE_KEYS, HEAD_DIM, KEY_PITCH>(to, key, seen_keys,
                                                [&](int i) { return key_row(p, batch, head, i); });
     copy_rows<STAGE_KEYS, VALUE_DIM, VALUE_PITCH>(to + STAGE_KEYS * KEY_PITCH, key, seen_keys,
@@ -115,24 +165,28 @@ KERNEL(kilnrt_attention, THREADS) {
   wait_for_inputs();
   copy_rows<BLOCK_QUERIES, HEAD_DIM, KEY_PITCH>(memory, first_query, QUERIES,
                                                 [&](int i) { return query_row(p, batch, head, i); });
+#if MAY_SKIP
+  if (SKIPS) skip_hidden_keys(p, place, first_key, seen_keys, stride, (int*)stages);
+#endif
 #pragma unroll 1
-  for (int stage = 0; stage < AHEAD; ++stage) {
-    copy_stage(stage * STAGE_KEYS);
+  for (int i = 0; i < AHEAD; ++i) {
+    copy_stage(i);
     asm volatile("cp.async.commit_group;");
   }
 
   Running state = {{MINUS_INFINITY, MINUS_INFINITY}};
   unsigned queries[HEAD_DIM_16][4];
 #pragma unroll 1
-  for (int start = 0; start < seen_keys; start += STAGE_KEYS) {
-    const int key = start + key_warp * WARP_KEYS;
+  for (unsigned i = 0; (int)(first_key + i * stride) < seen_keys; ++i) {
+    const int key = first_key + i * stride + key_warp * WARP_KEYS;
     Masks masks;
-    load_masks(p, masks, batch, head, query, key);
+    const Corner corner{batch, head, query, key};
+    load_masks(p, masks, corner, true);
     asm volatile("cp.async.wait_group %0;" ::"n"(AHEAD - 1) : "memory");
     __syncthreads();
-    if (AHEAD < STAGES) copy_stage(start + AHEAD * STAGE_KEYS);
+    if (AHEAD < STAGES) copy_stage(i + AHEAD);
     asm volatile("cp.async.commit_group;");
-    if (start == 0) {
+    if (i == 0) {
 #pragma unroll
       for (int d = 0; d < HEAD_DIM_16; ++d) {
         load_fragment(queries[d],
@@ -140,11 +194,15 @@ KERNEL(kilnrt_attention, THREADS) {
       }
     }
     if (query >= QUERIES || key >= seen_keys || (CAUSAL && key > query + 15)) continue;
-    const Element* stage = stages + start / STAGE_KEYS % STAGES * STAGE_ELEMENTS;
+    const Element* stage = stages + i % STAGES * STAGE_ELEMENTS;
     attend(p, state, queries, stage + key_warp * WARP_KEYS * KEY_PITCH,
-           stage + STAGE_KEYS * KEY_PITCH + key_warp * WARP_KEYS * VALUE_PITCH, masks, query, key);
+           stage + STAGE_KEYS * KEY_PITCH + key_warp * WARP_KEYS * VALUE_PITCH, masks, corner);
   }
   wait_for_copies();
   if (KEY_WARPS > 1) pool_key_warps(state, (float*)memory, key_warp);
-  if (key_warp == 0) store_results(p, state, batch, head, query);
+  if (key_warp > 0) return;
+#if MAY_SPLIT
+  if (SPLITS > 1) return store_split(p, state, place);
+#endif
+  store_results(p, state.out, state.total, batch, head, query);
 }

@@ -7,11 +7,12 @@
 struct Place {
   int batch, head, first_query, seen_keys;
 
-  DEVICE Place(const Params& p) {
+  // Neighbouring blocks take the same queries if the keys have several `splits`.
+  DEVICE Place(const Params& p, unsigned splits = 1) {
     const unsigned query_blocks = (QUERIES + BLOCK_QUERIES - 1) / BLOCK_QUERIES;
-    batch = BLOCK / query_blocks / (unsigned)HEADS;
-    head = BLOCK / query_blocks % (unsigned)HEADS;
-    first_query = (query_blocks - 1 - blockIdx.x % query_blocks) * BLOCK_QUERIES;
+    batch = BLOCK / splits / query_blocks / (unsigned)HEADS;
+    head = BLOCK / splits / query_blocks % (unsigned)HEADS;
+    first_query = (query_blocks - 1 - blockIdx.x / splits % query_blocks) * BLOCK_QUERIES;
     seen_keys = CAUSAL ? fn_min<int>(KEYS, first_query + BLOCK_QUERIES) : (int)KEYS;
   }
 };
@@ -49,5 +50,7 @@ DEVICE float across_lanes(float x, bool sum) {
 
 // A query that sees no key gives zeros, unless the model spelled out a softmax that gives NaN.
 DEVICE float share_of(const Params& p, float total) {
-  return total == 0 && !(BLIND_IS_NAN && KEYS > 0) ? 0 : 1 / total;
+  return total == 0 && !(BLIND_IS_NAN && KEYS > 0) ? 0
+         : sizeof(Element) == 2                    ? quotient_of(1, total)
+                                                   : 1 / total;
 }

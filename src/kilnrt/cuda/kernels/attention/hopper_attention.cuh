@@ -36,16 +36,10 @@ DEVICE void load_stage(const Params& p, Shared shared, const Place& place, unsig
     copy_box(shared.values(slot, box), barrier, p.map2, 64 * box, stage * WARP_KEYS, key_head, place.batch);
 }
 
-template <int N>
-DEVICE void pin_all(float (&sums)[N][4]) {
-#pragma unroll
-  for (int i = 0; i < 4 * N; ++i) pin(sums[i / 4][i % 4]);
-}
-
 DEVICE void attend(const Params& p, Running& state, Shared shared, int slot, int warpgroup,
-                   const Masks& masks, int query, int key) {
+                   const Masks& masks, const Corner& corner) {
   Scores scores = {};
-  pin_all(scores);
+  pin_fragments(scores);
   wgmma_fence();
 #pragma unroll
   for (int d = 0; d < HEAD_DIM; d += 16) {
@@ -54,12 +48,11 @@ DEVICE void attend(const Params& p, Running& state, Shared shared, int slot, int
   }
   wgmma_commit();
   wgmma_wait<0>();
-  pin_all(scores);
+  pin_fragments(scores);
   Weights weights;
-  weigh(p, state, scores, masks, query, key, weights);
-#pragma unroll
-  for (int i = 0; i < WARP_KEYS / 4; ++i) pin(weights[i / 4][i % 4]);
-  pin_all(state.out);
+  weigh(p, state, scores, masks, corner, weights);
+  pin_fragments(weights);
+  pin_fragments(state.out);
   wgmma_fence();
 #pragma unroll
   for (int j = 0; j < WARP_KEYS / 16; ++j) {
@@ -69,7 +62,7 @@ DEVICE void attend(const Params& p, Running& state, Shared shared, int slot, int
   }
   wgmma_commit();
   wgmma_wait<0>();
-  pin_all(state.out);
+  pin_fragments(state.out);
 }
 
 KERNEL(kilnrt_attention, THREADS, RESIDENTS) {
@@ -96,14 +89,15 @@ KERNEL(kilnrt_attention, THREADS, RESIDENTS) {
   for (unsigned stage = 0; stage * WARP_KEYS < place.seen_keys; ++stage) {
     const int key = stage * WARP_KEYS;
     Masks masks;
-    load_masks(p, masks, place.batch, place.head, query, key);
+    const Corner corner{place.batch, place.head, query, key};
+    load_masks(p, masks, corner, true);
     barrier_wait(shared.filled(stage % STAGES), stage / STAGES % 2);
     __syncwarp();
     if (warpgroup_query < QUERIES && !(CAUSAL && key > warpgroup_query + 63))
-      attend(p, state, shared, stage % STAGES, warpgroup, masks, query, key);
+      attend(p, state, shared, stage % STAGES, warpgroup, masks, corner);
     if (key + STAGES * WARP_KEYS >= place.seen_keys) continue;
     __syncthreads();
     if (threadIdx.x == 0) load_stage(p, shared, place, stage + STAGES);
   }
-  store_results(p, state, place.batch, place.head, query);
+  store_results(p, state.out, state.total, place.batch, place.head, query);
 }

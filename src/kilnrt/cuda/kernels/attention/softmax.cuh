@@ -1,14 +1,15 @@
-// The running softmax of both tensor-core attention kernels. A warp has 16 queries and WARP_KEYS keys at a
+// The running softmax of the tensor-core attention kernels. A warp has 16 queries and WARP_KEYS keys at a
 // time, dealt out to its threads as the tensor cores leave a product.
 // The generator defines the constants, the mask, and the address of each row of the result.
 
 using Scores = float[WARP_KEYS / 8][4];
+using Sums = float[PADDED_VALUE_DIM / 8][4];
 using Weights = unsigned[WARP_KEYS / 16][4];
 
 // What a thread knows of its two query rows, eight apart.
 struct Running {
   float top[2], total[2];
-  float out[PADDED_VALUE_DIM / 8][4];
+  Sums out;
 
   // Moves to the maximum `peak`, and gives what is to be subtracted from scores before exp.
   DEVICE float raise(int r, float peak) {
@@ -23,79 +24,125 @@ struct Running {
   }
 };
 
-DEVICE int row_of(const Params& p, int query, int r) {
-  return min(query + (int)threadIdx.x % 32 / 4 + 8 * r, (int)QUERIES - 1);
-}
+// Where a warp's scores begin.
+struct Corner {
+  int batch, head, query, key;
+
+  DEVICE int row(const Params& p, int r) const {
+    return min(query + (int)threadIdx.x % 32 / 4 + 8 * r, (int)QUERIES - 1);
+  }
+};
 
 #if MASK_IS_PACKED
 
-using Masks = unsigned[WARP_KEYS / 16][2];
+constexpr int MASK_RUN = WARP_KEYS % 64 == 0 ? 64 : WARP_KEYS % 32 == 0 ? 32 : 16;  // keys to a load
+constexpr int MASK_BITS = MASK_RUN == 16 ? 16 : 32;                                 // keys to a register
+using Masks = unsigned[2][WARP_KEYS / MASK_BITS];
 
-DEVICE void load_masks(const Params& p, Masks& masks, int batch, int head, int query, int key) {
+DEVICE void load_masks(const Params& p, Masks& masks, const Corner& corner, bool) {
 #pragma unroll
-  for (int i = 0; i < WARP_KEYS / 8; ++i) {
-    const int word = (unsigned)key / 16 + i / 2;
-    masks[i / 2][i % 2] =
-        16 * word < KEYS ? (unsigned short)mask_at(p, batch, head, row_of(p, query, i % 2), word) : 0xffff;
+  for (int i = 0; i < 2 * WARP_KEYS / MASK_RUN; ++i) {
+    const int key = corner.key + i / 2 * MASK_RUN;
+    const short* from = mask_row(p, corner.batch, corner.head, corner.row(p, i % 2)) + (unsigned)key / 16;
+    u64 bits = ~0ULL;
+    if (key < KEYS)
+      bits = MASK_RUN == 64 ? *(const u64*)from : MASK_RUN == 32 ? *(const unsigned*)from : *from;
+    masks[i % 2][i / 2 * (MASK_RUN / MASK_BITS)] = (unsigned)bits;
+    if (MASK_RUN == 64) masks[i % 2][i / 2 * 2 + 1] = bits >> 32;
   }
 }
 
-// Most of a warp's tiles hide nothing.
-DEVICE void apply_masks(Scores& scores, const Masks& masks) {
-  unsigned all = 0xffff;
+DEVICE bool shows_all(const Masks& masks) {
+  unsigned all = ~0U;
 #pragma unroll
-  for (int i = 0; i < WARP_KEYS / 8; ++i) all &= masks[i / 2][i % 2];
-  if (__all_sync(0xffffffff, all == 0xffff)) {
+  for (int i = 0; i < 2 * WARP_KEYS / MASK_BITS; ++i) all &= masks[i % 2][i / 2];
+  return __all_sync(0xffffffff, MASK_BITS == 16 ? (short)all == -1 : all == ~0U);
+}
+
+// Most of a warp's tiles hide nothing. The masks need not have been loaded if that `is_known`.
+DEVICE void apply_masks(const Params&, Scores& scores, const Masks& masks, const Corner&, bool is_known) {
+  if (is_known || shows_all(masks)) {
 #pragma unroll
     for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], true);
   } else {
 #pragma unroll
     for (int i = 0; i < WARP_KEYS / 2; ++i) {
-      const unsigned own = masks[i / 8][i % 4 / 2] >> threadIdx.x % 4 * 2;
-      scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], (own & 1 << (i / 4 % 2 * 8 + i % 2)) != 0);
+      const int column = i / 4 * 8 + i % 2;
+      const unsigned own = masks[i % 4 / 2][column / MASK_BITS] >> threadIdx.x % 4 * 2;
+      scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], (own & 1U << column % MASK_BITS) != 0);
     }
+  }
+}
+
+#elif MASK_IS_ADDED
+
+using Masks = RowMask[2];
+
+// Unless the queries are `fresh`, the masks still hold whatever is the same for all keys.
+DEVICE void load_masks(const Params& p, Masks& masks, const Corner& corner, bool fresh) {
+#pragma unroll
+  for (int r = 0; r < 2; ++r)
+    fetch_mask(p, masks[r], corner.batch, corner.head, corner.row(p, r), (unsigned)corner.key / WARP_KEYS,
+               fresh);
+}
+
+DEVICE void apply_masks(const Params& p, Scores& scores, const Masks& masks, const Corner& corner, bool) {
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    apply_mask(p, masks[r], corner.batch, corner.head, corner.row(p, r), (unsigned)corner.key / WARP_KEYS,
+               &scores[0][2 * r]);
   }
 }
 
 #else
 
-using Masks = MaskPair[WARP_KEYS / 8][2];
+struct Masks {};
 
-DEVICE void load_masks(const Params& p, Masks& masks, int batch, int head, int query, int key) {
-#pragma unroll
-  for (int i = 0; i < WARP_KEYS / 4; ++i)
-    masks[i / 2][i % 2] =
-        mask_pair(p, batch, head, row_of(p, query, i % 2), key + i / 2 * 8 + threadIdx.x % 4 * 2);
-}
+DEVICE void load_masks(const Params&, Masks&, const Corner&, bool) {}
 
-DEVICE void apply_masks(Scores& scores, const Masks& masks) {
+DEVICE void apply_masks(const Params&, Scores& scores, const Masks&, const Corner&, bool) {
 #pragma unroll
-  for (int i = 0; i < WARP_KEYS / 2; ++i)
-    scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], masks[i / 4][i % 4 / 2][i % 2]);
+  for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], true);
 }
 
 #endif
 
-// Gives the left operand of the product with the values.
-DEVICE void weigh(const Params& p, Running& state, Scores& scores, const Masks& masks, int query, int key,
-                  Weights& weights) {
+// Hides the keys that do not exist, and those that causal attention does not see.
+DEVICE void hide_beyond_edge(const Params& p, Scores& scores, const Corner& corner) {
   const int lane = threadIdx.x % 32;
-  const bool at_edge = key + WARP_KEYS > KEYS || (CAUSAL && key + WARP_KEYS - 1 > query);
-  apply_masks(scores, masks);
-  if (at_edge) {
-#pragma unroll
-    for (int i = 0; i < WARP_KEYS / 2; ++i) {
-      const int column = key + i / 4 * 8 + lane % 4 * 2 + i % 2;
-      if (column >= KEYS || (CAUSAL && column > query + lane / 4 + i % 4 / 2 * 8))
-        scores[i / 4][i % 4] = MINUS_INFINITY;
-    }
-  }
+  if (corner.key + WARP_KEYS <= KEYS && !(CAUSAL && corner.key + WARP_KEYS - 1 > corner.query)) return;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    float peak = MINUS_INFINITY;
+    const int end = CAUSAL ? fn_min<int>(KEYS, corner.query + lane / 4 + 8 * r + 1) : (int)KEYS;
+    const int seen = end - corner.key - lane % 4 * 2;
 #pragma unroll
-    for (int j = 0; j < WARP_KEYS / 4; ++j) peak = fmaxf(peak, scores[j / 2][2 * r + j % 2]);
-    const float base = state.raise(r, across_lanes<4>(peak, false));
+    for (int j = 0; j < WARP_KEYS / 4; ++j) {
+      if (j / 2 * 8 + j % 2 >= seen) scores[j / 2][2 * r + j % 2] = MINUS_INFINITY;
+    }
+  }
+}
+
+DEVICE float peak_of(const Scores& scores, int r) {
+  float peak = scores[0][2 * r];
+#pragma unroll
+  for (int j = 1; j < WARP_KEYS / 4; ++j) peak = fmaxf(peak, scores[j / 2][2 * r + j % 2]);
+  return peak;
+}
+
+DEVICE void round_weights(const Scores& scores, Weights& weights) {
+#pragma unroll
+  for (int i = 0; i < WARP_KEYS / 4; ++i)
+    weights[i / 4][i % 4] = pair_of(Element{}, scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+}
+
+// Gives the left operand of the product with the values.
+DEVICE void weigh(const Params& p, Running& state, Scores& scores, const Masks& masks, const Corner& corner,
+                  Weights& weights) {
+  apply_masks(p, scores, masks, corner, false);
+  hide_beyond_edge(p, scores, corner);
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const float base = state.raise(r, across_lanes<4>(peak_of(scores, r), false));
 #pragma unroll
     for (int j = 0; j < WARP_KEYS / 4; ++j) {
       float& score = scores[j / 2][2 * r + j % 2];
@@ -103,29 +150,32 @@ DEVICE void weigh(const Params& p, Running& state, Scores& scores, const Masks& 
       state.total[r] += score;
     }
   }
-#pragma unroll
-  for (int i = 0; i < WARP_KEYS / 4; ++i)
-    weights[i / 4][i % 4] = pair_of(Element{}, scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+  round_weights(scores, weights);
 }
 
 // Neighbouring threads swap pairs first, so that a quad fills whole sectors.
-DEVICE void store_results(const Params& p, const Running& state, int batch, int head, int query) {
+DEVICE void store_results(const Params& p, const Sums& out, const float (&total)[2], int batch, int head,
+                          int query) {
   const int lane = threadIdx.x % 32;
   const bool is_odd = lane % 2 == 1;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const float share = share_of(p, across_lanes<4>(state.total[r], true));
+    const float share = share_of(p, across_lanes<4>(total[r], true));
     const int row = query + lane / 4 + 8 * r;
+    Pack<Element, 4> runs[(VALUE_DIM + 8) / 16];
 #pragma unroll
     for (int j = 0; j < VALUE_DIM / 8; j += 2) {
-      const unsigned first = pair_of(Element{}, state.out[j][2 * r] * share, state.out[j][2 * r + 1] * share);
-      const unsigned second =
-          pair_of(Element{}, state.out[j + 1][2 * r] * share, state.out[j + 1][2 * r + 1] * share);
+      const int next = j + 1 < VALUE_DIM / 8 ? j + 1 : j;
+      const unsigned first = pair_of(Element{}, out[j][2 * r] * share, out[j][2 * r + 1] * share);
+      const unsigned second = pair_of(Element{}, out[next][2 * r] * share, out[next][2 * r + 1] * share);
       const unsigned other = from_lane_xor(is_odd ? first : second, 1);
-      const int column = 8 * (j + is_odd) + lane % 4 / 2 * 4;
-      if (row >= QUERIES || column >= VALUE_DIM) continue;
-      *(Pack<Element, 4>*)(out_row(p, batch, head, row) +
-                           column) = {{is_odd ? other : first, is_odd ? second : other}};
+      runs[j / 2] = {{is_odd ? other : first, is_odd ? second : other}};
+    }
+    if (row >= QUERIES) continue;
+    Element* to = out_row(p, batch, head, row) + 8 * is_odd + lane % 4 / 2 * 4;
+#pragma unroll
+    for (int column = 0; column < VALUE_DIM; column += 16) {
+      if (column + 8 < VALUE_DIM || !is_odd) *(Pack<Element, 4>*)(to + column) = runs[column / 16];
     }
   }
 }

@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "kilnrt/base/error.h"
+#include "kilnrt/cuda/kernels/attention/softmax.h"
+#include "kilnrt/kernel/attention.h"
 
 namespace kilnrt::cuda {
 namespace {
@@ -28,13 +30,7 @@ bool complete(AttentionTiling& t, const Attention& a, const Setting& setting) {
   t.shared_bytes = std::max(2 * tiles, pooling) + (t.by_warpgroups ? 8 * t.stages : 0);
   if (!t.by_warpgroups) return t.shared_bytes <= setting.gpu.shared_bytes;
   constexpr int reserved = 1024;  // by the system, for each block
-  const int registers = t.padded(a.v) / 2 +
-                        t.warp_keys *
-                            (a.attributes.mask_is_packed ? 6
-                             : a.mask                    ? 7
-                                                         : 5) /
-                            8 +
-                        40;
+  const int registers = t.padded(a.v) / 2 + t.warp_keys * 5 / 8 + mask_registers(a, t.warp_keys) + 40;
   t.residents = std::min((setting.gpu.shared_bytes + reserved) / (t.shared_bytes + reserved),
                          2048 / t.query_warps / registers);
   return t.residents > 0 && registers <= 255;
@@ -86,6 +82,15 @@ std::string AttentionTiling::name() const {
 
 Expr query_blocks(const Attention& a, int block_queries) {
   return a.q.sizes[0] * a.q.sizes[1] * ceildiv(a.q.sizes[2], block_queries);
+}
+
+std::optional<AttentionTiling> few_query_tiling(const Attention& a, const Setting& setting) {
+  if (!provably_at_most(a.q.sizes[2], kernel::few_queries)) return std::nullopt;
+  for (const int stages : {3, 2}) {
+    AttentionTiling t{1, 4, (a.k.sizes[3] + a.v.sizes[3]).value() <= 128 ? 32 : 16, stages};
+    if (complete(t, a, setting)) return t;
+  }
+  return std::nullopt;
 }
 
 std::vector<AttentionTiling> attention_tilings(const Attention& a, const Setting& setting,

@@ -24,6 +24,9 @@ struct AttentionTiling {
 // How many blocks there are, if each takes `block_queries` queries of one head.
 Expr query_blocks(const kernel::Attention& attention, int block_queries);
 
+// For attention with no more queries than one warp takes.
+std::optional<AttentionTiling> few_query_tiling(const kernel::Attention& attention, const Setting& setting);
+
 // The most promising first.
 std::vector<AttentionTiling> attention_tilings(const kernel::Attention& attention, const Setting& setting,
                                                bool may_use_warpgroups);

@@ -1,0 +1,176 @@
+#include "kilnrt/cuda/kernels/attention/softmax.h"
+
+#include <algorithm>
+
+#include "kilnrt/cuda/codegen/scalar.h"
+#include "kilnrt/cuda/kernels/attention/operands.h"
+#include "kilnrt/kernel/emitter.h"
+
+namespace kilnrt::cuda {
+namespace {
+
+using kernel::Attention;
+using kernel::Kernel;
+using kernel::Node;
+using kernel::NodeId;
+using kernel::none;
+using Kind = Node::Kind;
+
+// A stored mask is the simplest code.
+Kernel code_of_mask(const Attention& a) {
+  if (a.mask_code) return *a.mask_code;
+  Shape axes;
+  for (const Expr& size : a.mask->sizes) axes.push_back(Expr::variable(size));
+  kernel::Emitter code;
+  const NodeId element =
+      code.load(a.mask->buffer, a.mask->dtype, a.mask->offset + dot(axes, a.mask->strides), none);
+  return code.finish(axes, {}, {{none, 0, element}});
+}
+
+// The mask of one thread in one row, with a store for each pair of keys: tensor cores deal out 8 keys to a
+// quad of threads. Its axes are the batch, head, row, block of keys, thread in the quad, and lane.
+// Equal loads become one, which is what makes a bias of low rank cheap.
+Kernel dealt_to_threads(const Kernel& mask, int keys) {
+  const Expr& length = mask.axes[3].extent();
+  const Expr block = Expr::variable(max(ceildiv(length, keys), 2));
+  const Expr quad = Expr::variable(4), lane = Expr::variable(2);
+  const bool is_ragged = !provably_multiple(length, keys);
+  kernel::Emitter code;
+  std::vector<kernel::Store> pairs;
+  for (int first = 0; first < keys; first += 8) {
+    const Expr key = block * keys + first + 2 * quad + lane;
+    const NodeId exists = is_ragged ? code.test(length - 1 - key) : none;
+    const auto guard = [&](const Node& load) {
+      return code.load(load.buffer, load.dtype, load.index, code.both(load.mask, exists));
+    };
+    pairs.push_back(code.copy(mask, {{mask.axes[3], key}}, guard)[0]);
+  }
+  return code.finish({mask.axes[0], mask.axes[1], mask.axes[2], block, quad, lane}, {}, pairs);
+}
+
+// The two loads, if the node is their sum in their own half type.
+std::vector<NodeId> half_addends(const Kernel& kernel, NodeId id) {
+  const auto applies = [&](NodeId at, Fn fn) {
+    return kernel.nodes[at].kind == Kind::map && kernel.nodes[at].fn == fn;
+  };
+  const Node& root = kernel.nodes[id];
+  if (!is_half(root.dtype) || !applies(id, Fn::cast) || !applies(root.args[0], Fn::add)) return {};
+  std::vector<NodeId> loads;
+  for (const NodeId arg : kernel.nodes[root.args[0]].args) {
+    loads.push_back(applies(arg, Fn::cast) ? kernel.nodes[arg].args[0] : arg);
+    if (kernel.nodes[loads.back()].kind != Kind::load || kernel.nodes[loads.back()].dtype != root.dtype)
+      return {};
+  }
+  return loads;
+}
+
+// Defines struct RowMask, fetch_mask, which starts the loads, and apply_mask, which does the rest.
+class MaskWriter {
+ public:
+  MaskWriter(Source& source, const Kernel& dealt)
+      : source_(source), code_(source, dealt, dealt.axes[5]), kernel_(code_.kernel()) {
+    const char* names[] = {"batch", "head", "row", "block", "(I)(threadIdx.x % 4)"};
+    for (int i = 0; i < 5; ++i) source.rename(kernel_.axes[i], names[i]);
+    for (NodeId id = 0; id < std::ssize(kernel_.nodes); ++id) {
+      if (kernel_.nodes[id].kind == Kind::load) loads_.push_back(id);
+    }
+  }
+
+  void write() {
+    source_.line("struct RowMask {");
+    for (const NodeId id : loads_) {
+      const char* type = stored_type(kernel_.nodes[id].dtype);
+      const bool is_array = code_.is_wide(id) && !code_.is_packed(id);
+      source_.line(code_.is_packed(id) ? str("Pack<", type, ", 2>") : type, " v", id,
+                   is_array ? "[2];" : ";");
+      code_.set_value(id, str("(", held_type(kernel_.nodes[id].dtype), ")widen(", element(id, "l"), ")"));
+    }
+    source_.line("};");
+    const std::string place = "I batch, I head, I row, I block";
+    code_.scoped(str("DEVICE void fetch_mask(const Params& p, RowMask& m, ", place, ", bool fresh)"), [&] {
+      code_.scoped("if (fresh)", [&] { fetch(false); });
+      code_.scoped("if (block * WARP_KEYS < KEYS)", [&] { fetch(true); });
+    });
+    code_.scoped(str("DEVICE void apply_mask(const Params& p, const RowMask& m, ", place, ", float* scores)"),
+                 [&] {
+                   for (size_t pair = 0; pair < kernel_.stores.size(); ++pair) {
+                     const std::string score = str("scores[", 4 * pair, " + l]");
+                     code_.for_lanes(true, str(score, " = masked(", score, ", ", compute(pair), ")"));
+                   }
+                 });
+  }
+
+ private:
+  std::string element(NodeId load, const char* lane) const {
+    return str("m.v", load, code_.is_wide(load) ? str("[", lane, "]") : "");
+  }
+
+  void fetch(bool by_block) {
+    for (const NodeId id : loads_) {
+      const Node& load = kernel_.nodes[id];
+      if (code_.depends(id, {kernel_.axes[3]}) != by_block) continue;
+      if (load.mask != none) code_.compute(load.mask);
+      if (code_.is_packed(id)) {
+        source_.line("m.v", id, " = ", code_.packed_load(id), ";");
+        continue;
+      }
+      const std::string base = source_.buffer(load.buffer, load.dtype);
+      const std::string wanted = load.mask == none ? "true" : code_.value(load.mask);
+      code_.for_lanes(code_.is_wide(id), str(element(id, "l"), " = load_pack<1>(", base, " + ",
+                                             source_.index(load.index), ", ", wanted, ")[0]"));
+    }
+  }
+
+  std::string compute(size_t pair) {
+    const NodeId id = kernel_.stores[pair].value;
+    const std::vector<NodeId> addends = half_addends(kernel_, id);
+    if (addends.empty()) return code_.compute(id), code_.value(id);
+    const auto word = [&](NodeId load) {
+      if (code_.is_packed(load)) return str("m.v", load, ".words[0]");
+      return str("__byte_perm(", element(load, "0"), ".bits, ", element(load, "1"), ".bits, 0x5410)");
+    };
+    const char* type = stored_type(kernel_.nodes[id].dtype);
+    const char* one = kernel_.nodes[id].dtype == DType::f16 ? "0x3c003c00" : "0x3f803f80";
+    source_.line("Pack<", type, ", 2> sum", pair, ";\nasm(\"fma.rn.", type,
+                 "x2 %0, %1, %2, %3;\" : \"=r\"(sum", pair, ".words[0]) : \"r\"(", word(addends[0]),
+                 "), \"r\"(", one, "), \"r\"(", word(addends[1]), "));");
+    return str("widen(sum", pair, "[l])");
+  }
+
+  Source& source_;
+  ScalarWriter code_;
+  const Kernel& kernel_;
+  std::vector<NodeId> loads_;
+};
+
+}  // namespace
+
+void define_softmax(Source& source, const Attention& a, int keys) {
+  source.define("WARP_KEYS", keys);
+  source.define("MASK_IS_PACKED", a.attributes.mask_is_packed);
+  source.define("MASK_IS_ADDED", mask_type(a) != DType::boolean);
+  if (mask_type(a) != DType::boolean) MaskWriter(source, dealt_to_threads(code_of_mask(a), keys)).write();
+  source.line(device_file("softmax"));
+}
+
+MaskLoads mask_loads(const Attention& a, int keys) {
+  if (!a.mask_code) return {mask_registers(a, keys), mask_type(a) == DType::boolean ? 0 : keys / 4};
+  const Kernel dealt = dealt_to_threads(*a.mask_code, keys);
+  MaskLoads loads;
+  for (const Node& node : dealt.nodes) {
+    if (node.kind != Kind::load) continue;
+    const auto stride = stride_of(node.index, dealt.axes[5]);
+    const int words = stride == 0 || (stride == 1 && size_of(node.dtype) <= 2) ? 2 : 4;  // for two rows
+    loads.registers += words;
+    loads.repeated += node.mask != none || depends_on(node.index, dealt.axes[3]) ? words : 0;
+  }
+  return loads;
+}
+
+int mask_registers(const Attention& a, int keys) {
+  if (a.mask_code)
+    return static_cast<int>(std::ranges::count(a.mask_code->nodes, Kind::load, &Node::kind)) * keys / 4;
+  return !a.mask ? 0 : a.attributes.mask_is_packed ? keys / 8 : keys / 4;
+}
+
+}  // namespace kilnrt::cuda
