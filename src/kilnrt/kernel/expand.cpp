@@ -4,8 +4,8 @@
 #include <bit>
 #include <utility>
 
-#include "kilnrt/kernel/transposed.h"
 #include "kilnrt/kernel/attention.h"
+#include "kilnrt/kernel/transposed.h"
 #include "kilnrt/network/quantized.h"
 #include "kilnrt/network/rewrite.h"
 

@@ -70,7 +70,6 @@ double estimate(const Pipeline& t, const Attention& a, const SymbolValues& sizes
 
 Launch write(const Attention& a, const Pipeline& t, const Setting& setting, bool checks) {
   Source source(setting);
-  if (const char* text = std::getenv("ATT_DEFINES")) source.line(text);  // EXPERIMENT
   const std::pair<const char*, int> values[] = {
       {"PADDED_VALUE_DIM", head_dim(a.v)}, {"WARPGROUPS", t.warpgroups},
       {"REGISTERS", t.registers()},        {"STAGES", t.stages},

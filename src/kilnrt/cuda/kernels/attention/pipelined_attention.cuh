@@ -11,13 +11,6 @@
 // does the work again without skipping.
 // The generator defines the constants, `first_score`, `score`, `mix` and where each head lies.
 
-#ifndef TURNS
-#define TURNS 1
-#endif
-#ifndef SLACK
-#define SLACK 4
-#endif
-
 constexpr int KEY_BOXES = (HEAD_DIM + 63) / 64;
 constexpr int VALUE_BOXES = (VALUE_DIM + 63) / 64;
 constexpr int QUERY_BOX_BYTES = BLOCK_QUERIES * 128;
@@ -177,13 +170,15 @@ struct Producer {
 
 // --- The consumers
 
+// Shallow heads are bound by exp. Their warpgroups spread out better if a turn lasts until the scores are in.
+constexpr bool HOLDS_TURN = WARPGROUPS > 2 && !MASK_IS_ADDED;
+
 DEVICE void wait_for_turn(int warpgroup) {
-  if (TURNS) asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
+  asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
 }
 
 DEVICE void pass_turn(int warpgroup) {
-  if (TURNS)
-    asm volatile("bar.arrive %0, 256;" ::"r"(warpgroup == WARPGROUPS - 1 ? 1 : 2 + warpgroup) : "memory");
+  asm volatile("bar.arrive %0, 256;" ::"r"(warpgroup == WARPGROUPS - 1 ? 1 : 2 + warpgroup) : "memory");
 }
 
 // Offsets are added to the lower word alone, which keeps them in uniform registers.
@@ -228,6 +223,7 @@ DEVICE T uniform(T x) {
 // Turns scores into weights. The base follows a row's maximum only when a weight would pass 2^SLACK, which
 // is seldom. Says whether it did, and so whether the sums have to `shrink`.
 DEVICE bool exponentiate(Running& state, Scores& scores, float (&shrink)[2]) {
+  constexpr float SLACK = 4;
   constexpr float HUGE_OFFSET = 1024;  // beyond this, its rounding would show
   float peak[2], offset[2];
   bool is_steady = true;
@@ -238,7 +234,7 @@ DEVICE bool exponentiate(Running& state, Scores& scores, float (&shrink)[2]) {
     is_steady &=
         fmaf(peak[r], UNIT, offset[r]) <= SLACK && (!SCORES_ARE_HUGE || fabsf(offset[r]) < HUGE_OFFSET);
   }
-  const bool moves = SLACK < 0 || !__all_sync(0xffffffff, is_steady);
+  const bool moves = !__all_sync(0xffffffff, is_steady);
   if (moves) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -301,7 +297,7 @@ DEVICE void consume(const Params& p, Shared shared, int warpgroup) {
     issue_scores(scores, shared.queries((flags & Job::SECOND_SLOT) != 0) + warpgroup * 64 * 128,
                  shared.keys(slot));
     issue_mix(state.out, weights, shared.values(slot));
-    pass_turn(warpgroup);
+    if (!HOLDS_TURN) pass_turn(warpgroup);
     // This wait is over already. It keeps the assembler from using the mask's loads before the products
     // start.
     if (MASK_IS_ADDED) barrier_wait(shared.keys_filled(slot), parity);
@@ -313,6 +309,7 @@ DEVICE void consume(const Params& p, Shared shared, int warpgroup) {
     if (is_first) state.top[0] = state.top[1] = MINUS_INFINITY, state.total[0] = state.total[1] = 0;
     apply_masks(p, scores, masks, corner, is_shown);
     hide_beyond_edge(p, scores, corner);
+    if (HOLDS_TURN) pass_turn(warpgroup);
     float shrink[2];
     const bool shrinks = exponentiate(state, scores, shrink);
     pin_fragments(scores);
