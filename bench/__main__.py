@@ -10,19 +10,22 @@ import json
 import os
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bench import floor, report
+from bench import floor, large, report, zoo
 from bench.cases import DEFAULT_CASES, measure_all, parse_case
 from bench.measure import measure
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
-    parser.add_argument("cases", nargs="*", type=parse_case, metavar="MODEL:BATCH")
+    any_case = partial(parse_case, models=zoo.MODELS | large.MODELS)
+    parser.add_argument("cases", nargs="*", type=any_case, metavar="MODEL:BATCH")
+    parser.add_argument("--suite", choices=["small", "large"], default="small", help="if no case is named")
     parser.add_argument("--device", choices=DEFAULT_CASES, help="default: cuda where there is one")
     parser.add_argument(
         "--dtype", choices=["float32", "float16", "bfloat16"], help="default: float16 on cuda"
@@ -39,7 +42,11 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     options.dtype = options.dtype or ("float16" if options.device == "cuda" else "float32")
-    options.cases = options.cases or DEFAULT_CASES[options.device]
+    options.cases = options.cases or (
+        large.CASES if options.suite == "large" else DEFAULT_CASES[options.device]
+    )
+    if options.dynamic and any(case.partition(":")[0] in large.MODELS for case in options.cases):
+        parser.error("the large models are timed at fixed sizes only")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
     if options.device == "cuda" and "onnxruntime" in options.peers:

@@ -4,7 +4,7 @@ import argparse
 import multiprocessing
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 from bench import zoo
@@ -17,10 +17,10 @@ DEFAULT_CASES = {
 }
 
 
-def parse_case(text: str) -> str:
+def parse_case(text: str, models: Collection[str] = zoo.MODELS) -> str:
     name, _, batch = text.partition(":")
-    if name not in zoo.MODELS or not re.fullmatch(r"([1-9]\d*)?", batch):
-        raise argparse.ArgumentTypeError(f"{text!r} is not MODEL:BATCH with one of {', '.join(zoo.MODELS)}")
+    if name not in models or not re.fullmatch(r"([1-9]\d*)?", batch):
+        raise argparse.ArgumentTypeError(f"{text!r} is not MODEL:BATCH with one of {', '.join(models)}")
     return f"{name}:{batch or 1}"
 
 

@@ -25,7 +25,8 @@ class WeightReads(TorchDispatchMode):
         tensors = [] if op.is_view else [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
         for x in tensors:
             if (key := x.untyped_storage().data_ptr()) in self.bytes:
-                size = min(x.nbytes, result.nbytes) if op is torch.ops.aten.embedding.default else x.nbytes
+                looks_up = op.__name__.lstrip("_").startswith("embedding") and x is args[0]
+                size = min(x.nbytes, args[1].numel() * x[0].nbytes) if looks_up else x.nbytes
                 self.bytes[key] = max(self.bytes[key], size)
         return result
 

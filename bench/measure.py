@@ -11,17 +11,18 @@ from typing import Any
 import torch
 
 import kilnrt
-from bench import accuracy, floor, timing, zoo
+from bench import accuracy, floor, large, timing, zoo
 
 Row = dict[str, Any]
 
 
 def torch_compiled(model: torch.nn.Module, inputs: zoo.Inputs) -> tuple[timing.Call, float]:
     """PyTorch at its best, and the seconds that it took to compile. Its weights are frozen by measure()."""
-    has_convolutions = any(isinstance(module, torch.nn.Conv2d) for module in model.modules())
-    layout = torch.channels_last if has_convolutions else torch.contiguous_format
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    rank = max((weight.ndim for weight in model.parameters()), default=0)
+    layout = layouts.get(rank, torch.contiguous_format)
     compiled = torch.compile(copy.deepcopy(model).to(memory_format=layout), dynamic=False)
-    laid_out = [x.contiguous(memory_format=layout) if x.ndim == 4 else x for x in inputs]
+    laid_out = [x.contiguous(memory_format=layout) if x.ndim == rank else x for x in inputs]
 
     def call() -> object:
         return compiled(*laid_out)
@@ -58,7 +59,7 @@ def measure(case: str, options: argparse.Namespace, ready: Barrier, turn: Abstra
     """Compiles the peer beside the other cases, waits until all are `ready`, and does the rest in `turn`."""
     name, _, batch = case.partition(":")
     dtype = getattr(torch, options.dtype)
-    row: Row = {"model": name, "batch": int(batch)}
+    row: Row = {"model": name, "batch": int(batch), "large": name in large.MODELS}
     calls: dict[str, timing.Call] = {}
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
@@ -67,8 +68,11 @@ def measure(case: str, options: argparse.Namespace, ready: Barrier, turn: Abstra
         if not options.warm:
             os.environ.update(TORCHINDUCTOR_CACHE_DIR=scratch, KILNRT_CACHE_DIR=scratch)
         try:
-            exact, inputs = zoo.load(name, int(batch), options.device)
-            model, inputs = copy.deepcopy(exact).to(dtype), zoo.in_precision(inputs, dtype)
+            model, inputs = (large if name in large.MODELS else zoo).load(name, int(batch), options.device)
+            inputs = zoo.in_precision(inputs, dtype)
+            judge = accuracy.Judge(model, inputs)
+            model.to(dtype)
+            torch.cuda.empty_cache()  # the other cases need the room
             if "compile" in options.peers:
                 calls["compile"], row["compile_s"] = torch_compiled(model, inputs)
         finally:
@@ -85,7 +89,6 @@ def measure(case: str, options: argparse.Namespace, ready: Barrier, turn: Abstra
                 return engine
 
             engine, row["build_s"] = timing.seconds(build_and_call)
-            judge = accuracy.Judge(exact, inputs)
             row["error"], row["eager_error"] = judge.error(engine), judge.error(model)
             row["correct"] = row["error"] <= accuracy.allowed_error(row["eager_error"], dtype)
             row |= floor.work_of(model, inputs)

@@ -51,7 +51,7 @@ def cells(row: Row, results: Results) -> dict[str, str]:
     shown = {"model": row["model"], "batch": str(row["batch"]), "KilnRT (µs)": f"{time:,.0f}"}
     shown |= {f"vs {CONTENDERS[name][0]}": f"{speedup(row, name):.2f}x" for name in contenders(results)[:-1]}
     shown["floor (µs)"] = f"{row['floor_us']:,.0f}"
-    shown["over floor"] = f"{time / row['floor_us']:.1f}x"
+    shown["share of floor"] = f"{row['floor_us'] / time:.0%}"
     shown["share of peak FLOP/s"] = f"{row['flops'] / time / results['machine']['flops_per_us']:.0%}"
     shown["export + build (s)"] = f"{row['export_s']:.1f} + {row['build_s']:.1f}"
     if "compile_s" in row:
@@ -68,10 +68,13 @@ def summary(results: Results) -> list[str]:
     rows = [row for row in results["cases"] if row["model"] != "core_ops"]
     peers = contenders(results)[1:-1] or ["eager"]
     lines = []
-    for batch, peer in product(sorted({row["batch"] for row in rows}), peers):
-        gains = [speedup(row, peer) for row in rows if row["batch"] == batch]
+    groups: dict[str, list[Row]] = {}
+    for row in sorted(rows, key=lambda row: (row.get("large", False), row["batch"])):
+        groups.setdefault("Large models" if row.get("large") else f"Batch {row['batch']}", []).append(row)
+    for (title, group), peer in product(groups.items(), peers):
+        gains = [speedup(row, peer) for row in group]
         mean, worst = geometric_mean(gains), min(gains)
-        lines.append(f"- Batch {batch}: {mean:.2f}x the speed of {CONTENDERS[peer][0]}, worst {worst:.2f}x.")
+        lines.append(f"- {title}: {mean:.2f}x the speed of {CONTENDERS[peer][0]}, worst {worst:.2f}x.")
     if rows and "compile" in peers:
         mean = geometric_mean(row["compile_s"] / (row["export_s"] + row["build_s"]) for row in rows)
         lines.append(f"- Export and build: {mean:.1f}x as quick as torch.compile.")

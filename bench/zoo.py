@@ -32,6 +32,13 @@ class CoreOps(nn.Module):
         return F.adaptive_avg_pool2d(F.max_pool2d(joined, 3, 2, ceil_mode=True), (13, 13))
 
 
+def padded_tokens(batch: int, length: int, vocabulary: int) -> Inputs:
+    """Tokens, and a mask that hides the last quarter of the last sequence."""
+    mask = torch.ones(batch, length, dtype=torch.long)
+    mask[-1, length * 3 // 4 :] = 0
+    return torch.randint(vocabulary, mask.shape), mask
+
+
 # The model libraries take seconds to import, so each is imported when it is needed.
 
 
@@ -52,9 +59,7 @@ def bert_base(batch: int) -> Example:
 
     config = BertConfig()
     model = TextModel(BertModel(config, add_pooling_layer=False))
-    mask = torch.ones(batch, 128, dtype=torch.long)
-    mask[-1, 96:] = 0
-    return model, (torch.randint(config.vocab_size, mask.shape), mask)
+    return model, padded_tokens(batch, 128, config.vocab_size)
 
 
 def gpt2(batch: int) -> Example:
@@ -117,9 +122,14 @@ def in_precision(inputs: Inputs, dtype: torch.dtype) -> Inputs:
     return tuple(x.to(dtype) if x.is_floating_point() else x for x in inputs)
 
 
+def seeded(make: Callable[[int], Example], batch: int) -> Example:
+    torch.manual_seed(0)
+    model, inputs = make(batch)
+    imitate_training(model.eval().requires_grad_(False), inputs)
+    return model, inputs
+
+
 def load(name: str, batch: int = 1, device: str = "cpu") -> Example:
     """A float32 model in eval mode, and its example inputs."""
-    torch.manual_seed(0)
-    model, inputs = MODELS[name](batch)
-    imitate_training(model.eval().requires_grad_(False), inputs)
+    model, inputs = seeded(MODELS[name], batch)
     return model.to(device), tuple(x.to(device) for x in inputs)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from bench import floor, report
-from harness import ROOT, run_python
+from bench import floor, large, report
+from harness import ROOT, assert_matches_eager, run_python
 
 
 def test_the_floor_counts_used_rows_of_a_table_and_all_of_a_matrix():
@@ -20,6 +20,23 @@ def test_the_floor_counts_used_rows_of_a_table_and_all_of_a_matrix():
     assert floor.floor_us(work, {"bytes_per_us": 1e6, "flops_per_us": 1}) == work["flops"]
 
 
+def test_the_floor_counts_every_row_of_a_bag():
+    work = floor.work_of(nn.EmbeddingBag(1000, 8), (torch.randint(1000, (2, 5)),))
+    assert work["bytes"] == 10 * 8 + 10 * 8 * 4 + 2 * 8 * 4
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs"),
+    [
+        (large.VolumeUNet((4, 8)), [torch.randn(1, 1, 6, 6, 6)]),
+        (large.Dlrm(3, 10, 8), [torch.randn(4, 13), torch.randint(10, (3, 4, 20))]),
+    ],
+    ids=["unet3d", "dlrm"],
+)
+def test_the_large_suite_in_miniature(model, inputs):
+    assert_matches_eager(model, *inputs, device="cpu")
+
+
 def test_reports():
     def row(model, kilnrt_us, correct):
         times = {"us": {"eager": 900, "compile": 400, "kilnrt": kilnrt_us}, "floor_us": 50}
@@ -29,10 +46,12 @@ def test_reports():
 
     machine = {"name": "<a> & b", "torch": "2", "dtype": "float32", "bytes_per_us": 1e3, "flops_per_us": 1e6}
     results = {"machine": machine, "cases": [row("a", 100, True), row("b", 400, False)]}
+    results["cases"].append(row("c", 320, True) | {"large": True, "batch": 16})
     text = report.markdown(results)
     assert "Batch 1: 2.00x the speed of torch.compile, worst 1.00x" in text
+    assert "Large models: 1.25x the speed" in text
     assert "10.0x as quick" in text
-    assert "| a | 1 | 100 | 9.00x | 4.00x | 50 | 2.0x | 25% |" in text
+    assert "| a | 1 | 100 | 9.00x | 4.00x | 50 | 50% | 25% |" in text
     assert text.count("WRONG") == 1
     words = list(ElementTree.fromstring(report.chart(results)).itertext())
     assert {"4.00x", "1.00x", "<a> & b, torch 2, float32"} <= set(words)
