@@ -45,6 +45,22 @@ def self_attention(q, k, v, out, x):
     return out(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
 
 
+def bags(a, b, ids):
+    return torch.stack([a(ids[0]), b(ids[1])], 1)
+
+
+def attention_beside_perceptron(q, k, v, up, down, x):
+    heads = (layer(x).unflatten(-1, (2, -1)).transpose(1, 2) for layer in (q, k, v))
+    attended = F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+    return down(torch.cat([attended, up(x.sin()).relu()], -1))
+
+
+def attention_in_windows(q, k, v, out):
+    """The heads come back by way of five axes."""
+    attended = F.scaled_dot_product_attention((q * 0.3).transpose(1, 2), k, v, scale=1.0)
+    return attended.unflatten(2, (2, 3)).permute(0, 2, 3, 1, 4).flatten(3) @ out
+
+
 ROWS = randn(3, 5, 16)
 IMAGE = randn(1, 8, 1, 1)  # one pixel lies alike in either layout, so nothing is transposed
 
@@ -69,7 +85,37 @@ FUSIONS = [
         [IMAGE],
         "convolution convolution",
     ),
+    (
+        "many_projections",
+        Layers(lambda *a: sum(f(a[-1])[:, :3] for f in a[:-1]), *linears(12)),
+        [ROWS[0]],
+        "matmul kernel",
+    ),
     ("merged_qkv", Layers(self_attention, *linears(4)).half(), [ROWS.half()], "matmul attention matmul"),
+    (
+        "bags_in_place",
+        Layers(bags, nn.EmbeddingBag(9, 16), nn.EmbeddingBag(9, 16, mode="max")),
+        [torch.randint(9, (2, 5, 12))],
+        "kernel kernel",
+    ),
+    (
+        "attention_in_place",
+        Layers(attention_beside_perceptron, *linears(4, 64), nn.Linear(128, 8)),
+        [randn(3, 5, 64)],
+        "matmul attention kernel matmul matmul",
+    ),
+    (
+        "scaled_queries_and_regrouped_heads",
+        attention_in_windows,
+        [x.half() for x in (randn(2, 6, 2, 8), randn(2, 2, 6, 8), randn(2, 2, 6, 8), randn(16, 8) / 4)],
+        "attention matmul",
+    ),
+    (
+        "split_and_rejoined",
+        Layers(lambda f, g, x: g(torch.cat(f(x).split([2, 3], 1), 1)), *linears(2)),
+        [ROWS],
+        "matmul matmul",
+    ),
 ]
 
 
@@ -144,3 +190,21 @@ def test_a_broadcast_table_is_stored_as_its_readers_walk_it():
     reader = fast.describe("plan").split("  kernel ")[-1]
     innermost = re.findall(r"(i\d+)<8\b", reader)[0]
     assert not re.search(rf"\*{innermost}\b", reader), reader
+
+
+def test_a_large_product_keeps_its_epilogue_rather_than_join_its_siblings():
+    model = Layers(lambda a, b, c, x: (a(x).relu(), b(x), c(x)), nn.Linear(8, 2048), *linears(2, 8))
+    assert kinds_of_steps(model, [randn(2048, 8)], "cpu") == "matmul matmul kernel kernel"
+
+
+@pytest.mark.parametrize(
+    "finish", [lambda x: x.permute(0, 2, 3, 1), lambda x: x.amax(1)], ids=["output", "reduction"]
+)
+def test_an_enlarged_image_keeps_its_channels_innermost(finish):
+    def enlarge(x):
+        return finish(F.interpolate(x.permute(0, 3, 1, 2), (9, 10), mode="bilinear"))
+
+    first_pass = (
+        assert_matches_eager(enlarge, randn(2, 4, 5, 16), device="cpu").describe("plan").split("segment")[1]
+    )
+    assert re.search(r"kernel .*<16\n", first_pass.split("#")[1]), first_pass

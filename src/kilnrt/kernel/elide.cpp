@@ -1,6 +1,8 @@
 #include <algorithm>
 
+#include "kilnrt/kernel/elements.h"
 #include "kilnrt/kernel/fuse.h"
+#include "kilnrt/kernel/layout.h"
 #include "kilnrt/kernel/merge.h"
 #include "kilnrt/kernel/timeline.h"
 
@@ -44,6 +46,45 @@ bool can_share(const Timeline& timeline, int time, const Copy& copy, const std::
   return *timeline.readers(copy.from).rbegin() == time || *timeline.writers(copy.to).rbegin() == time;
 }
 
+// Where `copy` puts the elements of `view`, if it takes them all and leaves rows whole and aligned.
+std::optional<View> destination_of(const View& view, const Kernel& copy) {
+  if (copy.nodes.size() != 1 || copy.stores.size() != 1 || copy.nodes[0].mask != none) return std::nullopt;
+  const auto axes = dense_axes(copy.nodes[0].index, copy);
+  const Expr count = count_of(view.sizes);
+  if (!axes || count_of(extents_of(*axes)) != count || count_of(extents_of(copy.axes)) != count)
+    return std::nullopt;
+  const Shape index = index_over(view.sizes);
+  const Shape point = unflatten(dot(index, view.strides), extents_of(*axes));
+  ExprMap<Expr> replacements;
+  for (size_t i = 0; i < point.size(); ++i) replacements[(*axes)[i]] = point[i];
+  auto moved = strided_view(copy.stores[0].buffer, view.dtype, substitute(copy.stores[0].index, replacements),
+                            index, view.sizes);
+  const auto is_aligned = [](const Expr& e) { return provably_multiple(e, 8); };
+  if (!moved || moved->strides.back() != 1 || !is_aligned(moved->offset) ||
+      !std::all_of(moved->strides.begin(), moved->strides.end() - 1, is_aligned))
+    return std::nullopt;
+  return moved;
+}
+
+// Attention has no epilogue, but it can write its rows into a concatenation as well as anywhere.
+void attend_in_place(Timeline& timeline, int time, const std::vector<Buffer>& buffers) {
+  const auto* attention = timeline.at(time) ? std::get_if<Attention>(&timeline.at(time)->work) : nullptr;
+  if (!attention || buffers[attention->out.buffer].role != Buffer::Role::temporary) return;
+  const BufferId result = attention->out.buffer;
+  if (timeline.readers(result).size() != 1 || timeline.writers(result).size() != 1) return;
+  const int later = *timeline.readers(result).begin();
+  const Kernel* copy = timeline.at(later) ? std::get_if<Kernel>(&timeline.at(later)->work) : nullptr;
+  if (!copy || overwrites(*timeline.at(later)) || !timeline.same_block(time, later)) return;
+  const auto moved = destination_of(attention->out, *copy);
+  if (!moved || !timeline.is_independent(later, time, later) ||
+      timeline.readers(moved->buffer).contains(time))
+    return;
+  Step step = *timeline.at(time);
+  std::get<Attention>(step.work).out = *moved;
+  timeline.set(later, std::nullopt);
+  timeline.set(time, std::move(step));
+}
+
 }  // namespace
 
 void elide_copies(Lowered& lowered) {
@@ -60,6 +101,7 @@ void elide_copies(Lowered& lowered) {
       timeline.set(user, left && left->from == left->to ? std::nullopt : std::optional(std::move(step)));
     }
   }
+  for (int time = 0; time < timeline.size(); ++time) attend_in_place(timeline, time, lowered.buffers);
   timeline.commit();
 }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kilnrt/kernel/attention.h"
+#include "kilnrt/kernel/moments.h"
 #include "kilnrt/kernel/transposed.h"
 #include "kilnrt/network/quantized.h"
 #include "kilnrt/network/rewrite.h"
@@ -119,6 +120,14 @@ Value widen_pixels(op::Convolution a, const Values& inputs, const Shape& result,
                        result);
 }
 
+// Rows of an odd length cannot be loaded 16 bytes at a time. Zeros in both operands add nothing.
+Value align_depth(const Values& inputs, int64_t multiple) {
+  const Expr& depth = inputs[0].size(-1);
+  if (!depth.is_constant() || depth.value() % multiple == 0) return {};
+  return matmul(pad_axis_to(inputs[0], 1, multiple, 0), pad_axis_to(inputs[1], 0, multiple, 0),
+                optional_input(inputs, 2));
+}
+
 // Reduces each piece, and then their results.
 Value split_reduction(const op::Reduce& a, Value x, const Shape& result, int64_t least_rows) {
   const auto cut = cut_for(x, a.axes, least_rows);
@@ -136,12 +145,9 @@ Value split_reduction(const op::Reduce& a, Value x, const Shape& result, int64_t
 
 }  // namespace
 
-Value expand_normalization(const op::Normalization& a, Value x, int64_t least_rows) {
-  const Value center = a.centered ? mean(widen(x), a.axes) : Value();
-  const Value centered = center ? widen(x) - center : widen(x);
-  // A cut norm is several kernels. With a difference of its own in each, none is stored between them.
-  const Value spread = center && cut_for(x, a.axes, least_rows) ? center - widen(x) : centered;
-  return cast(centered * map(Fn::rsqrt, mean(spread * spread, a.axes) + a.epsilon), x.dtype());
+Value expand_normalization(const op::Normalization& a, Value x) {
+  const Value centered = a.centered ? widen(x) - mean(widen(x), a.axes) : widen(x);
+  return cast(centered * map(Fn::rsqrt, mean(centered * centered, a.axes) + a.epsilon), x.dtype());
 }
 
 bool stays_whole(const Layer& layer, const Target& target) {
@@ -171,13 +177,19 @@ std::unique_ptr<Network> expand(const Network& network, const Target& target) {
       if (plain) return plain;
     }
     if (const auto* a = old.as<op::Softmax>()) return expand_softmax(*a, inputs[0]);
-    if (const auto* a = old.as<op::Normalization>())
-      return expand_normalization(*a, inputs[0], target.least_parallel_rows);
+    if (const auto* a = old.as<op::Normalization>()) {
+      const Value pooled = target.is_memory_bound ? normalize_in_pieces(*a, inputs[0]) : Value();
+      return pooled ? pooled : expand_normalization(*a, inputs[0]);
+    }
     return Value();
   });
+  const std::vector<bool> is_constant = constant_layers(*first);
   return rewrite(*first, [&](Network& /*into*/, const Layer& layer, const Values& inputs) {
     const Value old(&layer);
     if (old.as<op::Matmul>() && !stays_whole(layer, target)) return expand_matmul(inputs);
+    if (old.as<op::Matmul>() && old.rank() == 2 && is_half(old.dtype()) && layer.network == first.get() &&
+        is_constant[layer.inputs[1]->id] && !is_constant[layer.id])
+      return align_depth(inputs, std::max(target.pixel_bytes / size_of(old.dtype()), 1));
     if (const auto* a = old.as<op::Attention>(); a && target.packs_masks && is_half(old.dtype())) {
       return inputs.back().dtype() == DType::boolean ? pack_mask(*a, inputs) : Value();
     }

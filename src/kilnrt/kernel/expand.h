@@ -11,7 +11,7 @@ bool stays_whole(const Layer& layer, const Target& target);
 // products that the target does not keep whole. Scans and sorts come to run along the rows of a matrix.
 std::unique_ptr<Network> expand(const Network& network, const Target& target);
 
-// One such layer, as reductions and arithmetic. `least_rows` is the target's least_parallel_rows.
-Value expand_normalization(const op::Normalization& a, Value x, int64_t least_rows = 0);
+// One such layer, as reductions and arithmetic.
+Value expand_normalization(const op::Normalization& a, Value x);
 
 }  // namespace kilnrt::kernel

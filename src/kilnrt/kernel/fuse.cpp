@@ -7,6 +7,7 @@
 #include "kilnrt/kernel/layout.h"
 #include "kilnrt/kernel/merge.h"
 #include "kilnrt/kernel/placement.h"
+#include "kilnrt/kernel/recompute.h"
 #include "kilnrt/kernel/timeline.h"
 #include "kilnrt/network/switches.h"
 
@@ -50,9 +51,15 @@ void drop_copying_epilogue(Step& step) {
   step.epilogue.reset();
 }
 
+bool overwrites_operand(const Step& first, const Step& second) {
+  const std::vector<BufferId> operands = reads_of(first);
+  return std::ranges::find_first_of(operands, writes_of(second)) != operands.end();
+}
+
 class Fusion {
  public:
-  explicit Fusion(Lowered& lowered) : buffers_(lowered.buffers), timeline_(lowered) {}
+  Fusion(Lowered& lowered, const Target& target)
+      : buffers_(lowered.buffers), is_memory_bound_(target.is_memory_bound), timeline_(lowered) {}
 
   void run() {
     const bool merges = is_enabled("fuse");
@@ -60,6 +67,7 @@ class Fusion {
       check_interrupt();
       for (int at = time; at != none;) at = merge_backwards(at);
     }
+    for (int time = 0; merges && is_memory_bound_ && time < timeline_.size(); ++time) sink_forwards(time);
     for (int time = timeline_.size() - 1; time >= 0; --time) {
       check_interrupt();
       drop_unread(time);
@@ -97,9 +105,8 @@ class Fusion {
       if (!first || !can_host(*first) || overwrites(*first) || !timeline_.same_block(earlier, time)) continue;
       const bool moves_up = timeline_.is_independent(time, earlier, time);
       if (!moves_up && !timeline_.is_independent(earlier, earlier, time)) continue;
-      const std::vector<BufferId> operands = reads_of(*first);
-      if (std::ranges::find_first_of(operands, writes_of(*second)) != operands.end()) continue;
-      auto merged = merge(*code_of(*first), *code_of(*second), first->epilogue.has_value());
+      if (overwrites_operand(*first, *second)) continue;
+      auto merged = merge(*code_of(*first), *code_of(*second), first->epilogue.has_value(), is_memory_bound_);
       if (!merged) continue;
       Step step = with_code(*first, std::move(*merged));
       if (!step.name.ends_with(second->name)) step.name += "+" + second->name;
@@ -110,6 +117,30 @@ class Fusion {
       return at;
     }
     return none;
+  }
+
+  // Moves the kernel at `time` into the one kernel that reads its results, if that takes them row by row.
+  void sink_forwards(int time) {
+    const Step* first = timeline_.at(time);
+    const auto* rows = first ? std::get_if<Kernel>(&first->work) : nullptr;
+    if (!rows || rows->row.empty() || overwrites(*first)) return;
+    std::set<int> readers;
+    for (const BufferId buffer : writes_of(*first)) {
+      if (buffers_[buffer].role != Buffer::Role::temporary || timeline_.writers(buffer).size() != 1) return;
+      readers.insert(timeline_.readers(buffer).begin(), timeline_.readers(buffer).end());
+    }
+    if (readers.size() != 1) return;
+    const int later = *readers.begin();
+    const Step* second = timeline_.at(later);
+    if (!second || !std::holds_alternative<Kernel>(second->work) || overwrites(*second) ||
+        !timeline_.same_block(time, later) || !timeline_.is_independent(time, time, later) ||
+        overwrites_operand(*first, *second))
+      return;
+    auto merged = sink_rows(*rows, std::get<Kernel>(second->work));
+    if (!merged) return;
+    Step step{.work = std::move(*merged), .name = first->name + "+" + second->name};
+    timeline_.set(time, std::nullopt);
+    timeline_.set(later, std::move(step));
   }
 
   bool is_unread(BufferId buffer) const {
@@ -137,11 +168,12 @@ class Fusion {
   }
 
   const std::vector<Buffer>& buffers_;
+  bool is_memory_bound_;
   Timeline timeline_;
 };
 
 }  // namespace
 
-void fuse(Lowered& lowered) { Fusion(lowered).run(); }
+void fuse(Lowered& lowered, const Target& target) { Fusion(lowered, target).run(); }
 
 }  // namespace kilnrt::kernel

@@ -8,6 +8,6 @@ namespace kilnrt::kernel {
 void elide_copies(Lowered& lowered);
 
 // Merges kernels with each other and into the epilogues of products, and drops unread stores.
-void fuse(Lowered& lowered);
+void fuse(Lowered& lowered, const Target& target);
 
 }  // namespace kilnrt::kernel

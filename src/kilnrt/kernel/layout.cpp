@@ -42,6 +42,21 @@ View dense_view(BufferId buffer, const Type& type, const Axes& order) {
   return view;
 }
 
+std::optional<View> strided_view(BufferId buffer, DType dtype, const Expr& position, const Shape& index,
+                                 const Shape& sizes) {
+  View view{buffer, dtype, position, sizes, {}};
+  const auto has_variable = [](const Expr& e) {
+    return std::ranges::any_of(symbols_of(e), &Expr::is_variable);
+  };
+  for (const Expr& axis : index) {
+    const auto stride = axis == 0 ? Expr(0) : stride_of(position, axis);
+    if (!stride || has_variable(*stride) || stride->range().min < 0) return std::nullopt;
+    view.strides.push_back(*stride);
+    view.offset = view.offset - *stride * axis;
+  }
+  return has_variable(view.offset) ? std::nullopt : std::optional(view);
+}
+
 bool is_dense_in(const View& view, const Axes& order) {
   const Shape dense = dense_view(view.buffer, {view.dtype, view.sizes}, order).strides;
   return std::ranges::all_of(order, [&](int i) { return view.sizes[i] == 1 || view.strides[i] == dense[i]; });
@@ -71,6 +86,7 @@ int64_t rough_stride(const Expr& position, const Expr& axis) {
 Axes order_of_loads(const std::vector<Node>& nodes, const Shape& index, const std::vector<Buffer>& buffers) {
   std::vector<int64_t> best(index.size());
   std::tuple<int, bool, int64_t> best_claim{};
+  const Node* leader = nullptr;
   for (const Node& node : nodes) {
     if (node.kind != Node::Kind::load) continue;
     std::vector<int64_t> strides;
@@ -78,7 +94,19 @@ Axes order_of_loads(const std::vector<Node>& nodes, const Shape& index, const st
     const Buffer& buffer = buffers[node.buffer];
     const std::tuple claim(static_cast<int>(std::ssize(strides) - std::ranges::count(strides, 0)),
                            buffer.role == Buffer::Role::temporary, typical(count_of(buffer.type.shape)));
-    if (claim > best_claim) std::tie(best, best_claim) = std::tie(strides, claim);
+    if (claim > best_claim) std::tie(best, best_claim, leader) = std::tuple(strides, claim, &node);
+  }
+  // An image's axis that is resampled keeps its place.
+  const auto is_used_let = [&](const Node& node) {
+    return node.kind == Node::Kind::let && depends_on(leader->index, node.index);
+  };
+  if (leader != nullptr && index.size() >= 4 && std::ranges::any_of(nodes, is_used_let)) {
+    const std::vector<Shape> free = free_axes({{}, {}, nodes, {}});
+    for (size_t id = 0; id < nodes.size(); ++id) {
+      if (!is_used_let(nodes[id]) || free[id].size() != 1) continue;
+      const size_t axis = std::ranges::find(index, free[id][0]) - index.begin();
+      if (axis < index.size() && best[axis] == 0) best[axis] = rough_stride(leader->index, nodes[id].index);
+    }
   }
   return order_by(best);
 }

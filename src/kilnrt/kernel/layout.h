@@ -7,6 +7,9 @@ namespace kilnrt::kernel {
 
 // A dense view whose outermost axis is order[0].
 View dense_view(BufferId buffer, const Type& type, const Axes& order);
+// The view whose element `index` lies at `position`, if its elements are evenly spaced.
+std::optional<View> strided_view(BufferId buffer, DType dtype, const Expr& position, const Shape& index,
+                                 const Shape& sizes);
 bool is_dense_in(const View& view, const Axes& order);
 // Whether a library can take the last two axes as a row-major or a column-major matrix.
 bool is_matrix(const View& view);

@@ -20,13 +20,12 @@ using Role = Buffer::Role;
 
 bool last_axis_is_dense(const View& view) { return view.sizes.back() == 1 || view.strides.back() == 1; }
 
-// The half type that x was widened from, seen through views; or else its own type.
-DType narrowest_type(Value x) {
-  while (x.as<op::Reshape>() || x.as<op::Permute>() || x.as<op::Slice>() || x.as<op::Broadcast>())
-    x = x->inputs[0];
-  const bool is_cast = x.as<op::Map>() && x.as<op::Map>()->fn == Fn::cast;
-  return is_cast && x.dtype() == DType::f32 && is_half(x->inputs[0].dtype()) ? x->inputs[0].dtype()
-                                                                             : x.dtype();
+// Whether each part fills whole cache lines of a row-major result, as interleaved parts do not.
+bool has_long_parts(Value concat) {
+  return std::ranges::all_of(concat->inputs, [&](Value part) {
+    const Shape& shape = part.shape();
+    return count_of({shape.begin() + concat.as<op::Concat>()->axis, shape.end()}).range().max >= 64;
+  });
 }
 
 bool is_dequantized(Value x) {
@@ -147,9 +146,20 @@ class Lowering {
     return order_of_loads(elements.code.nodes(), index, result_.buffers);
   }
 
+  // The same, if that keeps the last axis innermost.
+  Axes order_of_rows(Value x) {
+    const Axes order = natural_order(x);
+    return order.back() == x.rank() - 1 ? order : row_major(x.rank());
+  }
+
   // Computes x into `view`. Each part of a concatenation goes straight to its place.
   void write(Value x, View view) {
     if (count_of(x.shape()) == 0) return;
+    if (x.as<op::Reshape>() && !stored_[x->id] && is_dense_in(view, row_major(x.rank()))) {
+      if (const Value whole = x->inputs[0]; whole.as<op::Concat>() && has_long_parts(whole))
+        return write(whole,
+                     {view.buffer, view.dtype, view.offset, whole.shape(), dense_strides(whole.shape())});
+    }
     if (const auto* concat = x.as<op::Concat>(); concat && !stored_[x->id]) {
       for (const Value part : x->inputs) {
         view.sizes = part.shape();
@@ -184,17 +194,7 @@ class Lowering {
     const Shape index = index_over(x.shape());
     const Node& load = elements.code[elements.code.cast(elements.at(x, index), dtype)];
     if (load.kind != Node::Kind::load || load.mask != none) return std::nullopt;
-    View view{load.buffer, load.dtype, load.index, x.shape(), {}};
-    const auto has_variable = [](const Expr& e) {
-      return std::ranges::any_of(symbols_of(e), &Expr::is_variable);
-    };
-    for (const Expr& axis : index) {
-      const auto stride = axis == 0 ? Expr(0) : stride_of(load.index, axis);
-      if (!stride || has_variable(*stride) || stride->range().min < 0) return std::nullopt;
-      view.strides.push_back(*stride);
-      view.offset = view.offset - *stride * axis;
-    }
-    return has_variable(view.offset) ? std::nullopt : std::optional(view);
+    return strided_view(load.buffer, load.dtype, load.index, index, x.shape());
   }
 
   // A view of x that `suits` the step; failing that, a copy in `order`. `dtype` must hold x's values.
@@ -308,7 +308,9 @@ class Lowering {
     const Values& in = x->inputs;
     const Axes plain = row_major(4);
     const Axes& wanted = placements_[x->id].order;
-    const auto rows = [&](int i) { return operand(in[i], x.dtype(), plain, last_axis_is_dense); };
+    const auto rows = [&](int i) {
+      return operand(in[i], x.dtype(), order_of_rows(in[i]), last_axis_is_dense);
+    };
     const bool is_on_tensor_cores = target_.packs_masks && is_half(x.dtype());
     Attention step{*x.as<op::Attention>(), rows(0)};
     const Value keys = gathered_rows(in[1]), values = gathered_rows(in[2]);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kilnrt/kernel/emitter.h"
+#include "kilnrt/kernel/recompute.h"
 
 namespace kilnrt::kernel {
 namespace {
@@ -58,7 +58,7 @@ std::optional<ExprMap<Expr>> pair_points(const Kernel& host, const Expr& host_in
 }
 
 std::optional<Kernel> combine(const Kernel& first, const Kernel& second, bool first_hosts,
-                              const ExprMap<Expr>& replacements) {
+                              const ExprMap<Expr>& replacements, bool may_recompute) {
   Emitter code;
   std::vector<Store> stores = code.copy(first, first_hosts ? ExprMap<Expr>{} : replacements);
   bool reads_elsewhere = false;
@@ -68,14 +68,60 @@ std::optional<Kernel> combine(const Kernel& first, const Kernel& second, bool fi
         return code.select(load.mask, store.value, code.literal(0, load.dtype));
       }
     }
-    reads_elsewhere |= std::ranges::find(stores, load.buffer, &Store::buffer) != stores.end();
-    return none;
+    const auto store = std::ranges::find(stores, load.buffer, &Store::buffer);
+    if (store == stores.end()) return none;
+    const NodeId neighbour =
+        may_recompute && first_hosts ? neighbour_in_row(code, first.row, *store, load) : none;
+    reads_elsewhere |= neighbour == none;
+    return neighbour;
   };
   const std::vector<Store> later = code.copy(second, first_hosts ? replacements : ExprMap<Expr>{}, forward);
   if (reads_elsewhere) return std::nullopt;
   stores.insert(stores.end(), later.begin(), later.end());
   const Kernel& host = first_hosts ? first : second;
   return code.finish(host.axes, host.row, std::move(stores));
+}
+
+// A division of one of the axes by a number that divides its extent, if `e` has any.
+std::optional<Expr> even_division(const Expr& e, const Shape& axes) {
+  if (e.is_constant() || e.is_symbol()) return std::nullopt;
+  Shape parts;
+  if (e.kind() == Expr::Kind::sum) {
+    for (const Expr::Term& term : e.terms()) parts.push_back(term.factor);
+  } else {
+    parts = e.operands();
+  }
+  const bool divides = e.kind() == Expr::Kind::floordiv || e.kind() == Expr::Kind::mod;
+  if (divides && contains(axes, parts[0]) && parts[1].is_constant() && parts[1].value() > 1 &&
+      provably_multiple(parts[0].extent(), parts[1].value()))
+    return e;
+  for (const Expr& part : parts) {
+    if (auto found = even_division(part, axes)) return found;
+  }
+  return std::nullopt;
+}
+
+// The kernel with its axes split wherever its load of `buffer` divides them, which turns a pixel shuffle or
+// a merging of windows into a plain transposition. Nothing unless that moves runs of eight elements.
+std::optional<Kernel> without_divisions(Kernel kernel, BufferId buffer) {
+  for (bool is_split = false;; is_split = true) {
+    const auto load = std::ranges::find(kernel.nodes, buffer, &Node::buffer);
+    if (load == kernel.nodes.end()) return std::nullopt;
+    const auto division = even_division(load->index, kernel.axes);
+    if (!division) {
+      const bool keeps_runs = is_split && stride_of(load->index, kernel.axes.back()) == 1 &&
+                              provably_multiple(kernel.axes.back().extent(), 8);
+      return keeps_runs ? std::optional(std::move(kernel)) : std::nullopt;
+    }
+    const Expr &axis = division->operands()[0], &unit = division->operands()[1];
+    const Expr high = Expr::variable(floordiv(axis.extent(), unit)), low = Expr::variable(unit);
+    Shape axes = kernel.axes;
+    axes.insert(std::ranges::find(axes, axis), high);
+    std::ranges::replace(axes, axis, low);
+    Emitter code;
+    std::vector<Store> stores = code.copy(kernel, {{axis, high * unit + low}});
+    kernel = code.finish(std::move(axes), {}, std::move(stores));
+  }
 }
 
 bool has_loop(const Kernel& kernel) {
@@ -99,7 +145,7 @@ std::optional<Shape> dense_axes(const Expr& index, const Kernel& kernel) {
   return index == dot(found, dense_strides(extents_of(found))) ? std::optional(found) : std::nullopt;
 }
 
-std::optional<Kernel> merge(const Kernel& first, const Kernel& second, bool keep_axes) {
+std::optional<Kernel> merge(const Kernel& first, const Kernel& second, bool keep_axes, bool is_memory_bound) {
   if (first.nodes.size() + second.nodes.size() > most_nodes) return std::nullopt;
   if (first.stores.size() + second.stores.size() > most_stores) return std::nullopt;
   if (keep_axes && (!second.row.empty() || has_loop(second))) return std::nullopt;
@@ -120,8 +166,12 @@ std::optional<Kernel> merge(const Kernel& first, const Kernel& second, bool keep
       const auto pairing = first_hosts ? pair_points(first, index, second, load.index)
                                        : pair_points(second, load.index, first, index);
       if (!pairing) continue;
-      if (auto merged = combine(first, second, first_hosts, *pairing)) return merged;
+      if (auto merged = combine(first, second, first_hosts, *pairing, is_memory_bound)) return merged;
     }
+  }
+  for (size_t i = 0; keep_axes && is_memory_bound && i < first.stores.size(); ++i) {
+    const auto split = without_divisions(second, first.stores[i].buffer);
+    if (auto merged = split ? merge(first, *split, true, false) : std::nullopt) return merged;
   }
   return std::nullopt;
 }

@@ -7,7 +7,8 @@ namespace kilnrt::kernel {
 // One kernel that does the work of `first` and then of `second`, if they share a buffer through
 // which their points pair off one to one, and `second` reads only what its own point of `first`
 // stores. With `keep_axes` the result has the axes of `first`, and stays fit to be an epilogue.
-std::optional<Kernel> merge(const Kernel& first, const Kernel& second, bool keep_axes);
+// If the target `is_memory_bound`, `second` may also read the rest of a short row, or shuffle a product.
+std::optional<Kernel> merge(const Kernel& first, const Kernel& second, bool keep_axes, bool is_memory_bound);
 
 // The axes that `index` numbers densely from 0, outermost first, if that is all it does.
 std::optional<Shape> dense_axes(const Expr& index, const Kernel& kernel);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 
 #include "kilnrt/kernel/expand.h"
 #include "kilnrt/network/rewrite.h"
@@ -54,16 +55,42 @@ Axes order_for(Value user, size_t i) {
   return {};
 }
 
+// A reshape regroups runs of axes. An order carries over if it keeps each run together.
+Axes order_before_reshape(Value view, Axes order) {
+  const Shape& from = view->inputs[0].shape();
+  std::erase_if(order, [&](int axis) { return view.size(axis) == 1; });
+  if (order.empty() || std::ranges::is_sorted(order))
+    return order.empty() ? order : row_major(std::ssize(from));
+  const auto position_of = [&](int axis) {
+    const Expr outside = count_of({view.shape().begin(), view.shape().begin() + axis});
+    int position = 0;
+    while (position <= std::ssize(from) && count_of({from.begin(), from.begin() + position}) != outside)
+      ++position;
+    return position;
+  };
+  Axes result;
+  for (auto next = order.begin(); next != order.end();) {
+    const int begin = position_of(*next);
+    int end = *next;
+    while (end < view.rank() && (view.size(end) == 1 || (next != order.end() && *next == end)))
+      next += view.size(end++) == 1 ? 0 : 1;
+    const int stop = end == view.rank() ? static_cast<int>(from.size()) : position_of(end);
+    if (std::max(begin, stop) > std::ssize(from)) return {};
+    for (int axis = begin; axis < stop; ++axis) result.push_back(axis);
+  }
+  return result.size() == from.size() ? result : Axes{};
+}
+
 // The order of a view's input that gives the view `order`.
 Axes order_behind(Value view, Axes order) {
   if (const auto* permute = view.as<op::Permute>()) {
     for (int& axis : order) axis = permute->order[axis];
-  } else if (is<op::Reshape>(view)) {
-    std::erase_if(order, [&](int axis) { return view.size(axis) == 1; });
-    return !order.empty() && std::ranges::is_sorted(order) ? row_major(view->inputs[0].rank()) : Axes{};
   }
-  return order;
+  return is<op::Reshape>(view) ? order_before_reshape(view, std::move(order)) : order;
 }
+
+// A gather that gives one axis a new length.
+bool is_resampling(Value x) { return is<op::Gather>(x) && x->inputs.size() == 2 && x->inputs[1].rank() == 1; }
 
 // A table that is broadcast, such as rotary angles, is read far more often than written, so it follows its
 // readers rather than its source. Only an image's readers may walk it in another order than row-major.
@@ -71,6 +98,23 @@ bool is_broadcast_table(Value user) {
   if (!is<op::Broadcast>(user)) return false;
   const Value table = user->inputs[0];
   return table.rank() >= 2 && table.size(-1) != 1 && (table.rank() < 4 || table.size(1) == 1);
+}
+
+// For each layer, the order in which the kernel that it ends up in will walk it, where that is known.
+std::vector<Axes> walks_of(const Network& network, const std::vector<Placement>& placements) {
+  std::vector<Axes> walks(placements.size());
+  for (const Value x : network.outputs) walks[x->id] = row_major(x.rank());
+  for (const Layer& layer : network.layers() | std::views::reverse) {
+    const Value user(&layer);
+    if (!placements[layer.id].order.empty()) walks[layer.id] = placements[layer.id].order;
+    const bool keeps_axes = is<op::Map, op::Concat>(user) || is_transparent(user) || is_resampling(user);
+    if (walks[layer.id].empty() || !keeps_axes) continue;
+    const Axes walk = order_behind(user, walks[layer.id]);
+    for (const Value input : layer.inputs) {
+      if (input.rank() == std::ssize(walk)) walks[input->id] = walk;
+    }
+  }
+  return walks;
 }
 
 struct Use {
@@ -91,6 +135,14 @@ Axes channels_last(int rank) {
   Axes order = row_major(rank);
   std::rotate(order.begin() + 1, order.begin() + 2, order.end());
   return order;
+}
+
+DType narrowest_type(Value x) {
+  while (x.as<op::Reshape>() || x.as<op::Permute>() || x.as<op::Slice>() || x.as<op::Broadcast>())
+    x = x->inputs[0];
+  const bool is_cast = x.as<op::Map>() && x.as<op::Map>()->fn == Fn::cast;
+  return is_cast && x.dtype() == DType::f32 && is_half(x->inputs[0].dtype()) ? x->inputs[0].dtype()
+                                                                             : x.dtype();
 }
 
 bool is_row_reduction(const Layer& layer) {
@@ -124,13 +176,16 @@ std::vector<Placement> place(const Network& network, const Target& target) {
       uses[id].count = std::min(uses[id].count + own.count, 2);
       uses[id].reread |= own.reread || rereads(user, i, target);
       uses[id].at_run_time |= own.at_run_time || !result[user->id].constant;
-      const Axes order =
-          is_transparent(user) ? order_behind(user, result[user->id].order) : order_for(user, i);
+      const Axes order = is_transparent(user) || is<op::Concat>(user)
+                             ? order_behind(user, result[user->id].order)
+                             : order_for(user, i);
       if (!order.empty() && user->inputs[i].rank() > 0) result[id].order = order;
       if (result[id].order.empty() && is_broadcast_table(user)) result[id].order = row_major(user.rank());
     }
   }
 
+  const std::vector<Axes> walks = walks_of(network, result);
+  std::vector<bool> resamples(layers.size());
   std::vector<int> inlined(layers.size());   // how many layers evaluating one element takes
   std::vector<bool> trivial(layers.size());  // a little arithmetic on positions, with no loads
   for (const Layer& layer : layers) {
@@ -138,9 +193,11 @@ std::vector<Placement> place(const Network& network, const Target& target) {
     const int id = layer.id;
     inlined[id] = 1;
     trivial[id] = is_simple(x);
+    resamples[id] = is_resampling(x);
     for (const Value input : layer.inputs) {
       inlined[id] += result[input->id].stored ? 0 : inlined[input->id];
       trivial[id] = trivial[id] && trivial[input->id];
+      resamples[id] = resamples[id] || (resamples[input->id] && !result[input->id].stored);
     }
     trivial[id] = trivial[id] && inlined[id] <= most_repeated_layers;
     const bool is_step =
@@ -151,6 +208,8 @@ std::vector<Placement> place(const Network& network, const Target& target) {
                                (result[id].constant && uses[id].at_run_time);
     result[id].stored =
         is_step || inlined[id] > most_inlined_layers || (worth_storing && !trivial[id] && !is_transparent(x));
+    // An image that is enlarged an axis at a time should be transposed, if at all, while it is small.
+    if (resamples[id] && uses[id].reread) result[id].order = walks[id];
   }
   return result;
 }

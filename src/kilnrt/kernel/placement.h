@@ -18,6 +18,9 @@ std::vector<Placement> place(const Network& network, const Target& target);
 // Whether a Reduce is long enough to be a kernel's row rather than a loop within one element.
 bool is_row_reduction(const Layer& layer);
 
+// The half type that x was widened from, seen through views; or else its own type.
+DType narrowest_type(Value x);
+
 Axes row_major(int rank);
 Axes channels_last(int rank);
 

@@ -37,6 +37,41 @@ bool meet_elementwise(const Values& products, const std::vector<Values>& users) 
   return false;
 }
 
+// Arithmetic on a slice of a joint product would be a pass of its own, which for a large result costs more
+// than joining saves.
+bool wants_own_epilogue(Value product, const std::vector<Values>& users) {
+  if (count_of(product.shape()).range().max < 1 << 22) return false;
+  Value x = product;
+  while (users[x->id].size() == 1 && (users[x->id][0].as<op::Reshape>() || is_map(users[x->id][0], Fn::cast)))
+    x = users[x->id][0];
+  return !users[x->id].empty() &&
+         std::ranges::all_of(users[x->id], [](Value user) { return user.as<op::Map>() != nullptr; }) &&
+         std::ranges::none_of(elementwise_followers(product, users), [&](int id) {
+           return std::ranges::any_of(users[id], [](Value user) { return user.as<op::Reduce>() != nullptr; });
+         });
+}
+
+// Those of the siblings that join `product`. Many may join if they have few rows, as the projections of a
+// diffusion model's time step do, since all their results then live at once.
+Values companions(Value product, const Values& siblings) {
+  if (siblings.size() <= 8) return siblings;
+  if (product.size(0).range().max > 512) return {};
+  constexpr int64_t most_bytes = 1 << 28;
+  Values group;
+  int64_t bytes = 0;
+  for (const Value x : siblings) {
+    const int64_t more = count_of(x->inputs[1].shape()).value() * size_of(x.dtype());
+    if (bytes + more > most_bytes || group.size() == 64) {
+      if (std::ranges::find(group, product) != group.end()) break;
+      group.clear();
+      bytes = 0;
+    }
+    group.push_back(x);
+    bytes += more;
+  }
+  return group;
+}
+
 // The same layers in another network. It is for constants, which can be made anywhere.
 Value replay(Network& into, Value x) {
   Values inputs;
@@ -68,7 +103,10 @@ std::unique_ptr<Network> merge_products(const Network& network) {
     if (layer.network != &network || !is_projection(old)) return Value();
     Values siblings = users[layer.inputs[0]->id];
     std::erase_if(siblings, [&](Value x) { return !is_projection(x); });
-    if (siblings.size() < 2 || siblings.size() > 8 || meet_elementwise(siblings, users)) return Value();
+    siblings = companions(old, siblings);
+    if (meet_elementwise(siblings, users)) return Value();
+    std::erase_if(siblings, [&](Value x) { return wants_own_epilogue(x, users); });
+    if (siblings.size() < 2 || std::ranges::find(siblings, old) == siblings.end()) return Value();
     const bool has_bias = std::ranges::any_of(siblings, [](Value x) { return x->inputs.size() == 3; });
     Values weights;
     Values biases;

@@ -9,6 +9,8 @@ namespace {
 
 Value unbroadcast(Value x) { return x.as<op::Broadcast>() ? x->inputs[0] : x; }
 
+bool applies(Value x, Fn fn) { return x.as<op::Map>() && x.as<op::Map>()->fn == fn; }
+
 bool is_number(Value x, double number) {
   const auto literal = literal_of(x);
   return literal && literal->as_double() == number;
@@ -26,7 +28,7 @@ Value without_identity(Fn fn, const Values& in) {
 
 Value simplify_map(Fn fn, Values in, const Type& type) {
   if (const Value same = without_identity(fn, in); same && same.type() == type) return same;
-  if (fn == Fn::cast && in[0].as<op::Map>() && in[0].as<op::Map>()->fn == Fn::cast) {
+  if (fn == Fn::cast && applies(in[0], Fn::cast)) {
     const Value original = in[0]->inputs[0];
     if (original.type() == type && in[0].dtype() == arithmetic_type(type.dtype)) return original;
   }
@@ -38,6 +40,33 @@ Value simplify_map(Fn fn, Values in, const Type& type) {
   return broadcast(small, type.shape);
 }
 
+// The slice that two make, if the second goes on along `axis` where the first ends.
+Value rejoined(Value first, Value second, int axis) {
+  const auto* a = first.as<op::Slice>();
+  const auto* b = second.as<op::Slice>();
+  if (!a || !b || first->inputs[0] != second->inputs[0]) return {};
+  op::Slice next = *a;
+  next.starts[axis] = a->starts[axis] + first.size(axis) * a->steps[axis];
+  Shape shape = first.shape();
+  shape[axis] = second.size(axis);
+  if (*b != next || shape != second.shape()) return {};
+  shape[axis] = shape[axis] + first.size(axis);
+  const Value whole = first->inputs[0];
+  const bool is_all =
+      shape == whole.shape() && *a == op::Slice{Shape(shape.size(), 0), Shape(shape.size(), 1)};
+  return is_all ? whole : first.network().add(*a, {whole}, {whole.dtype(), shape});
+}
+
+Value simplify_concat(int axis, const Values& in, const Type& type) {
+  Values parts;
+  for (const Value part : in) {
+    const Value both = parts.empty() ? Value() : rejoined(parts.back(), part, axis);
+    (both ? parts.back() : parts.emplace_back()) = both ? both : part;
+  }
+  const Value shorter = parts.size() < in.size() ? concat(parts, axis) : Value();
+  return shorter && shorter.type() == type ? shorter : Value();
+}
+
 // [B, G, S, D], if x is that with each head repeated in place.
 Value distinct_heads(Value x) {
   if (!x.as<op::Reshape>() || !x->inputs[0].as<op::Broadcast>() || x->inputs[0].rank() != 5) return {};
@@ -47,11 +76,34 @@ Value distinct_heads(Value x) {
   return repeats ? squeeze(once, 2) : Value();
 }
 
-Value simplify_attention(const op::Attention& attributes, const Values& in) {
+// Float16 queries without the number that they were multiplied by, which goes into `scale`. A wider type's
+// scores might overflow without it.
+Value unscaled(Value x, double& scale) {
+  if (x.as<op::Reshape>() || x.as<op::Permute>()) {
+    const Value inner = unscaled(x->inputs[0], scale);
+    return inner == x->inputs[0] ? x : x.network().add(x->op, {inner}, x.type());
+  }
+  const auto uncast = [](Value y) {
+    return applies(y, Fn::cast) && is_float(y->inputs[0].dtype()) ? y->inputs[0] : y;
+  };
+  const Value product = uncast(x);
+  // A cast that is a node of its own is the model's, and keeps its rounding.
+  if (x.dtype() != DType::f16 || !applies(product, Fn::mul) || x->origin->node != product->origin->node)
+    return x;
+  const auto factor = literal_of(product->inputs[1]);
+  const Value plain = product.dtype() == DType::f16 ? product->inputs[0] : uncast(product->inputs[0]);
+  if (!factor || plain.type() != x.type() || !(factor->as_double() >= 0x1p-10 && factor->as_double() <= 1))
+    return x;
+  scale *= factor->as_double();
+  return plain;
+}
+
+Value simplify_attention(op::Attention attributes, Values in) {
   const Value k = distinct_heads(in[1]);
   const Value v = distinct_heads(in[2]);
-  if (!k || !v || k.size(1) != v.size(1)) return {};
-  return attention(attributes, in[0], k, v, in.size() == 4 ? in[3] : Value());
+  if (k && v && k.size(1) == v.size(1)) std::tie(in[1], in[2]) = std::pair(k, v);
+  in[0] = unscaled(in[0], attributes.scale);
+  return attention(attributes, in[0], in[1], in[2], in.size() == 4 ? in[3] : Value());
 }
 
 // A batch of matrices times one shared matrix is one taller product.
@@ -73,6 +125,7 @@ std::unique_ptr<Network> simplify(const Network& network) {
     if (const auto* map = old.as<op::Map>()) return simplify_map(map->fn, in, layer.type);
     if (const auto* attributes = old.as<op::Attention>()) return simplify_attention(*attributes, in);
     if (old.as<op::Matmul>() && !is_narrow_product(layer)) return simplify_matmul(in, old.shape());
+    if (const auto* joined = old.as<op::Concat>()) return simplify_concat(joined->axis, in, layer.type);
     if (old.as<op::Broadcast>()) return broadcast(in[0], old.shape());
     if (old.as<op::Reshape>()) return reshape(in[0], old.shape());
     return Value();

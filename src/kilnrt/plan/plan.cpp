@@ -53,7 +53,7 @@ void verify_kernels(const std::vector<kernel::Step>& steps) {
 Plan plan_expanded(const Network& network, const kernel::Target& target) {
   kernel::Lowered lowered = lower(network, target);
   elide_copies(lowered);
-  fuse(lowered);
+  fuse(lowered, target);
   settle_buffers(lowered);
   verify_kernels(lowered.folding);
 

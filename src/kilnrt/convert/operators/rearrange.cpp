@@ -8,7 +8,11 @@ namespace {
 
 Value roll_axis(Value x, int axis, const Expr& shift) {
   const Expr tail = mod(shift, x.size(axis)), head = x.size(axis) - tail;
-  return tail == 0 ? x : concat({slice(x, axis, head, tail), slice(x, axis, 0, head)}, axis);
+  if (tail == 0) return x;
+  // Whole rows move by index arithmetic, which fuses as a view does.
+  if (axis < x.rank() - 1 && head.is_constant() && tail.is_constant())
+    return take(x, axis, map(Fn::rem, iota(x.network(), x.size(axis)) + head.value(), x.size(axis).value()));
+  return concat({slice(x, axis, head, tail), slice(x, axis, 0, head)}, axis);
 }
 
 Datum roll(const Call& c) {

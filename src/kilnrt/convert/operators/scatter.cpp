@@ -146,6 +146,24 @@ Converter max_unpool(int spatial) {
 
 // --- Bags of embeddings
 
+// The integer that fills x, if it is a number or a size.
+std::optional<Expr> integer_of(Value x) {
+  while (x.as<op::Broadcast>() || x.as<op::Reshape>()) x = x->inputs[0];
+  if (const auto* size = x.as<op::Size>()) return size->value;
+  const auto* literal = x.as<op::Literal>();
+  return literal && is_integer(x.dtype()) ? std::optional<Expr>(literal->value.as_int()) : std::nullopt;
+}
+
+// The step of offsets that are an arange from 0, as PyTorch makes them for a matrix of indices.
+std::optional<Expr> spacing_of(Value offsets) {
+  if (offsets.as<op::Iota>()) return 1;
+  const auto* map = offsets.as<op::Map>();
+  if (!map || (offsets.dtype() != DType::i64 && offsets.dtype() != DType::i32)) return {};
+  auto inner = spacing_of(offsets->inputs[0]), number = integer_of(offsets->inputs.back());
+  if (map->fn == Fn::cast || (map->fn == Fn::add && number == Expr(0))) return inner;
+  return map->fn == Fn::mul && inner && number ? std::optional(*inner * *number) : std::nullopt;
+}
+
 // The results after the first serve the backward pass.
 Datum embedding_bag(const Call& c) {
   enum Mode : uint8_t { summed, averaged, greatest };
@@ -154,26 +172,34 @@ Datum embedding_bag(const Call& c) {
   refuse_unless(index.rank() == 1, "the indices must be a vector");
   const int64_t mode = c.integer("mode", summed);
   const Expr bags = offsets.size(0) - (c.flag("include_last_offset") ? 1 : 0);
-  const Value bag = segment_numbers(offsets, index.size(0));
+  // Bags of one length are a reduction, which sums in registers. Any others are a scatter.
+  const auto length = spacing_of(offsets);
+  const bool are_even = length && bags * *length == index.size(0) && bags != 0;
+  const Value bag = are_even ? Value() : segment_numbers(offsets, index.size(0));
 
-  Value counted = ge(bag, 0) & lt(bag, size_like(bag, bags));
+  Value counted = are_even ? Value() : ge(bag, 0) & lt(bag, size_like(bag, bags));
   if (c.has("padding_idx")) {
     Expr padding = c.integer("padding_idx");
     // In the private forms, -1 stands for no padding.
     if (padding.value() < 0 && c.overload() == "padding_idx") padding = padding + weight.size(0);
-    counted = counted & ne(index, size_like(index, padding));
+    const Value is_real = ne(index, size_like(index, padding));
+    if (!provably_less(padding, 0)) counted = counted ? counted & is_real : is_real;
   }
   Value rows = widen(take(weight, 0, index));
   if (c.has("per_sample_weights")) rows = rows * unsqueeze(widen(c.tensor("per_sample_weights")), 1);
 
   const auto fold = [&](Fn fn, Value values) {
-    const Value start =
-        full(c.network(), identity_of(fn, rows.dtype()), rows.dtype(), {bags, values.size(1)});
-    return scatter(start, {bag}, values, fn, counted);
+    const Scalar nothing = identity_of(fn, rows.dtype());
+    if (!are_even)
+      return scatter(full(c.network(), nothing, rows.dtype(), {bags, values.size(1)}), {bag}, values, fn,
+                     counted);
+    if (counted) values = select(unsqueeze(counted, 1), values, nothing);
+    return squeeze(reduce(fn, reshape(values, {bags, *length, values.size(1)}), {1}), 1);
   };
   Value result = fold(mode == greatest ? Fn::max : Fn::add, rows);
   if (mode != summed) {
-    const Value count = fold(Fn::add, full(c.network(), 1, rows.dtype(), {index.size(0), 1}));
+    const Value count = counted ? fold(Fn::add, full(c.network(), 1, rows.dtype(), {index.size(0), 1}))
+                                : size_like(rows, length.value());
     result = select(eq(count, 0), 0, mode == averaged ? result / count : result);
   }
   return Values{cast(result, weight.dtype()), Value(), Value(), Value()};

@@ -57,6 +57,16 @@ DEVICE T from_lane_xor(T value, int mask) {
   return (T)__shfl_xor_sync(0xffffffff, +value, mask);
 }
 
+// Adds to four aligned floats, each atomically.
+DEVICE void atomic_add_four(float* to, const float* x) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]),
+               "f"(x[3]));
+#else
+  for (int i = 0; i < 4; ++i) atomicAdd(to + i, x[i]);
+#endif
+}
+
 // Copies 16 bytes into shared memory, or else zeros, without waiting for them.
 DEVICE void start_copy(void* to, const void* from, bool exists) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"((unsigned)__cvta_generic_to_shared(to)),

@@ -176,6 +176,18 @@ DEVICE void store_pack(T* address, const From* values) {
 INTEGER_FUNCTIONS(int, unsigned)
 INTEGER_FUNCTIONS(i64, u64)
 
+// Division by a size, whose `inverse` the host has worked out as 2^62 over it, rounded up. That takes three
+// instructions instead of twenty, and is exact for narrow indices, which are below 2^31.
+DEVICE unsigned quotient_by(unsigned a, unsigned, u64 inverse) {
+  return ((u64)a * (unsigned)(inverse >> 32) + ((u64)a * (unsigned)inverse >> 32)) >> 30;
+}
+DEVICE u64 quotient_by(u64 a, u64 size, u64) { return a / size; }
+
+template <typename T>
+DEVICE T remainder_by(T a, T size, u64 inverse) {
+  return a - quotient_by(a, size, inverse) * size;
+}
+
 // A product is rounded before it is added to, as it is between two eager operators.
 #define FLOAT_FUNCTIONS(T, multiply, suffix)               \
   DEVICE T fn_add(T a, T b) { return a + b; }              \
@@ -237,9 +249,10 @@ DEVICE float one_plus_tanh(float x) {
 
 #define BLOCK (p.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x)
 
-// Folds N values over the PARTS threads that lie STRIDE apart in a block, and gives each the results.
+// Folds N values over the PARTS threads that lie STRIDE apart in a block, and gives the results to each that
+// has `wanted` them.
 template <int PARTS, int STRIDE, int THREADS, int N, typename T, typename Fold>
-DEVICE void fold_across(T* values, Fold fold) {
+DEVICE void fold_across(T* values, Fold fold, bool wanted = true) {
 #pragma unroll
   for (int mask = STRIDE; mask < PARTS * STRIDE && mask < 32; mask *= 2) {
 #pragma unroll
@@ -257,6 +270,7 @@ DEVICE void fold_across(T* values, Fold fold) {
       for (int i = 0; i < N; ++i) partial[i][slot][column] = values[i];
     }
     __syncthreads();
+    if (!wanted) return;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       values[i] = partial[i][slot / count * count][column];

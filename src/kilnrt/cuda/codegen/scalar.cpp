@@ -89,6 +89,16 @@ void ScalarWriter::scoped(const std::string& opening, const std::function<void()
   values_ = outer;
 }
 
+void ScalarWriter::reporting_faults_last(const std::function<void()>& body) {
+  const auto let = std::ranges::find(kernel_.nodes, Kind::let, &Node::kind);
+  if (let == kernel_.nodes.end()) return body();
+  holds_faults_ = true;
+  source_.line("int fault = 0;");
+  body();
+  source_.line("if (fault != 0) *", source_.buffer(let->buffer, DType::i32), " = fault;");
+  holds_faults_ = false;
+}
+
 bool ScalarWriter::is_aligned(const Expr& index) const {
   const auto varies = [&](const Expr& let) { return depends_on(index, let); };
   return width_ > 1 && stride_of(index, lane_) == 1 && provably_multiple(index - lane_, width_) &&
@@ -199,9 +209,10 @@ void ScalarWriter::write_let(NodeId id) {
   values_[id] = declare(id);
   source_.rename(node.index, "(I)" + values_[id]);
   const std::string limit = source_.index(node.index.extent());
-  for_lanes(is_wide(id), str(values_[id], " = checked_index(", values_[node.args[0]], ", ", limit, ", ",
-                             node.mask == none ? "true" : values_[node.mask], ", ",
-                             source_.buffer(node.buffer, DType::i32), ", ", node.value, ")"));
+  for_lanes(is_wide(id),
+            str(values_[id], " = checked_index(", values_[node.args[0]], ", ", limit, ", ",
+                node.mask == none ? "true" : values_[node.mask], ", ",
+                holds_faults_ ? "&fault" : source_.buffer(node.buffer, DType::i32), ", ", node.value, ")"));
 }
 
 // Lanes that read close together, as overlapping windows do, share the aligned packs that cover them.
@@ -211,18 +222,20 @@ bool ScalarWriter::write_span(NodeId id) {
   if (node.kind != Kind::load || node.buffer == source_.setting().workspace() || width_ < 4 ||
       size_of(node.dtype) > 4)
     return false;
-  const auto stride = stride_of(node.index, lane_);
-  if (!stride || (*stride != 1 && *stride != 2) ||
+  if (!depends_on(node.index, lane_) ||
       std::ranges::any_of(wide_lets_, [&](const Expr& let) { return depends_on(node.index, let); }))
     return false;
   const int pack = std::min(width_, 16 / size_of(node.dtype));
   const Expr count = count_of(source_.setting().buffers[node.buffer].type.shape);
   Expr near = node.index.offset();
   for (const auto& [times, factor] : node.index.terms()) {
-    if (times % pack == 0) continue;
-    if (factor != lane_ && std::ranges::find(unrolled_, factor) == unrolled_.end()) return false;
+    if (times % pack == 0 && !depends_on(factor, lane_)) continue;
+    if (symbols_of(factor) != Shape{lane_} && std::ranges::find(unrolled_, factor) == unrolled_.end())
+      return false;
     near = near + factor * times;
   }
+  // Lanes that lie further apart would use little of what they load.
+  if (const auto stride = stride_of(node.index, lane_); stride && *stride != 1 && *stride != 2) return false;
   const Expr first = floordiv(near.range().min, pack) * pack;
   const Expr packs = ceildiv(near.range().max + 1 - first, pack);
   if (packs.value() > 5 || !provably_multiple(count, pack) || !provably_at_most(pack, count)) return false;
@@ -281,6 +294,16 @@ void ScalarWriter::store(const kernel::Store& store) {
     for_lanes(true, "run[l] = " + element);
     return source_.line("store_pack<", width_, ">(", base, " + ", source_.index(store.index - lane_),
                         ", run); }");
+  }
+  if (store.combine == Fn::add && node.dtype == DType::f32 && width_ >= 4 && is_aligned(store.index) &&
+      (store.mask == none || !is_wide(store.mask))) {
+    source_.line(store.mask == none ? "" : str("if (", values_[store.mask], ") "), "{ float run[", width_,
+                 "];");
+    for_lanes(true, "run[l] = " + element);
+    for (int l = 0; l < width_; l += 4)
+      source_.line("atomic_add_four(", base, " + ", source_.index(store.index - lane_ + l), ", run + ", l,
+                   ");");
+    return source_.line("}");
   }
   const std::string place = str(base, "[", source_.index(store.index), "]");
   std::string statement = str("narrow(", place, ", ", element, ")");

@@ -35,6 +35,9 @@ class ScalarWriter {
   bool is_packed(kernel::NodeId load) const;
   std::string packed_load(kernel::NodeId load);
 
+  // A store among the loads would hold the later ones back, so the faults that `body` finds are written
+  // after it.
+  void reporting_faults_last(const std::function<void()>& body);
   // What `body` computes is forgotten after it.
   void scoped(const std::string& opening, const std::function<void()>& body);
 
@@ -55,6 +58,7 @@ class ScalarWriter {
   std::vector<Shape> free_;
   std::vector<std::string> values_;
   Shape wide_lets_, unrolled_;
+  bool holds_faults_ = false;
 };
 
 // "fn_add(a, b)" and the like.

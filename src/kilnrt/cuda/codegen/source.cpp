@@ -122,7 +122,14 @@ std::string Source::division(const Expr& e) {
   const std::string b = text_of(e.operands()[1]);
   const bool is_mod = e.kind() == Expr::Kind::mod;
   if (e.operands()[0].range().min >= 0 && e.operands()[1].range().min >= 1) {
-    return str("(I)((U)", a, is_mod ? " % " : " / ", "(U)", b, ")");
+    const Expr& divisor = e.operands()[1];
+    if (divisor.is_constant() || std::ranges::any_of(symbols_of(divisor), &Expr::is_variable))
+      return str("(I)((U)", a, is_mod ? " % " : " / ", "(U)", b, ")");
+    const Expr inverse = floordiv((int64_t{1} << 62) - 1, divisor) + 1;
+    const auto [entry, is_new] = names_.try_emplace(inverse);
+    if (is_new) entry->second = parameter(inverse);
+    return str("(I)", is_mod ? "remainder_by" : "quotient_by", "((U)", a, ", (U)", b, ", ", entry->second,
+               ")");
   }
   return str(is_mod ? "floor_mod" : "floor_div", "((I)", a, ", (I)", b, ")");
 }

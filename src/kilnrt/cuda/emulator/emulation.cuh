@@ -40,6 +40,10 @@ void atomicAdd(T* address, T value) {
   *address += value;
 }
 
+DEVICE void atomic_add_four(float* to, const float* x) {
+  for (int i = 0; i < 4; ++i) to[i] += x[i];
+}
+
 // The back end fills these in, so that there is one definition of the half types on the host.
 extern "C" {
 float (*f16_to_float)(unsigned short);

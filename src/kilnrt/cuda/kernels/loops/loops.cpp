@@ -6,6 +6,7 @@
 
 #include "kilnrt/cuda/codegen/scalar.h"
 #include "kilnrt/cuda/kernels/generators.h"
+#include "kilnrt/cuda/kernels/loops/transposition.h"
 #include "kilnrt/kernel/layout.h"
 
 namespace kilnrt::cuda {
@@ -25,6 +26,9 @@ struct Geometry {
 
 int64_t points(const Shape& axes, const Setting& setting) {
   return setting(count_of(kernel::extents_of(axes)));
+}
+bool is_large(const Kernel& kernel, const Setting& setting) {
+  return setting.wants_all || points(kernel.axes, setting) * points(kernel.row, setting) >= 1 << 20;
 }
 int power_of_two(int64_t at_least, int most) {
   return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(at_least, 1, most)));
@@ -51,14 +55,22 @@ int widest_run(const Kernel& kernel, const Expr& axis) {
 // Whether the data lies along the row, rather than across rows as in a sum of columns.
 bool lies_along_row(const Kernel& kernel) {
   if (kernel.row.empty() || kernel.axes.empty()) return !kernel.row.empty();
+  const std::vector<Shape> free = free_axes(kernel);
   int votes = 0;
-  for (const Node& node : kernel.nodes) {
+  for (size_t id = 0; id < kernel.nodes.size(); ++id) {
+    const Node& node = kernel.nodes[id];
+    if (node.kind != Kind::load) continue;
     const int64_t along = kernel::rough_stride(node.index, kernel.row.back());
     const int64_t across = kernel::rough_stride(node.index, kernel.axes.back());
-    if (node.kind == Kind::load && along > 0 && across > 0) votes += along <= across ? 1 : -1;
+    if (along > 0 && across > 0) votes += along <= across ? 1 : -1;
+    // A bag's row picks whole rows of a table.
+    if (along == 0 && across == 1 && std::ranges::count(free[id], kernel.row.back()) > 0) votes -= 2;
   }
   return votes >= 0;
 }
+
+// Eight neighbouring threads read one cache line, unless that makes the block too large.
+int threads_across_rows(int parts) { return std::max(4 * parts, std::clamp(8 * parts, 128, 512)); }
 
 Geometry choose_geometry(const Kernel& kernel, const Setting& setting) {
   Geometry g{.along_row = lies_along_row(kernel)};
@@ -78,8 +90,9 @@ Geometry choose_geometry(const Kernel& kernel, const Setting& setting) {
   while (g.width > 2 && (is_long || length > 1) && rows * std::min<int64_t>(length, 32) / g.width < busy)
     g.width /= 2;
   if (length > 1) {
-    g.parts = power_of_two(std::min(length / 2, 4 * busy * g.width / std::max<int64_t>(rows, 1)), 128);
-    g.threads = std::clamp(8 * g.parts, 128, 512);
+    const int most = rows <= 128 && length >= 1024 ? 256 : 128;
+    g.parts = power_of_two(std::min(length / 2, 4 * busy * g.width / std::max<int64_t>(rows, 1)), most);
+    g.threads = threads_across_rows(g.parts);
   }
   return g;
 }
@@ -134,7 +147,7 @@ class LoopWriter {
     source_.line("const bool exists = wanted < ", count, ";", g_.parts == 1 ? "\nif (!exists) return;" : "");
     source_.line("const I point = exists ? wanted : ", count, " - 1;");
     unflatten_into(source_, "point", axes_);
-    write_passes();
+    code_.reporting_faults_last([&] { write_passes(); });
     source_.line("}");
     return source_.finish(entry, ceildiv(count_of(kernel::extents_of(axes_)), groups), g_.threads);
   }
@@ -163,16 +176,27 @@ class LoopWriter {
     return keeps_row_ && node.kind != Kind::let && std::ranges::none_of(code_.kernel().nodes, in_loop);
   }
 
+  // Reductions that do not need each other share a pass over the row.
+  std::vector<std::vector<NodeId>> reductions_by_pass() const {
+    const Kernel& kernel = code_.kernel();
+    std::vector<std::vector<NodeId>> passes;
+    std::vector<size_t> ready(kernel.nodes.size());  // after how many passes
+    for (NodeId id = 0; id < std::ssize(kernel.nodes); ++id) {
+      for (const NodeId operand : operands_of(kernel, id)) ready[id] = std::max(ready[id], ready[operand]);
+      if (kernel.nodes[id].kind != Kind::reduce) continue;
+      passes.resize(std::max(passes.size(), ++ready[id]));
+      passes[ready[id] - 1].push_back(id);
+    }
+    return passes;
+  }
+
   void write_passes() {
     const Kernel& kernel = code_.kernel();
-    std::vector<NodeId> reductions;
-    std::vector<std::vector<NodeId>> roots;
-    for (NodeId id = 0; id < std::ssize(kernel.nodes); ++id) {
-      if (kernel.nodes[id].kind != Kind::reduce) continue;
-      reductions.push_back(id);
-      roots.push_back(kernel.nodes[id].args);
+    const std::vector<std::vector<NodeId>> reductions = reductions_by_pass();
+    std::vector<std::vector<NodeId>> roots(reductions.size() + 1);
+    for (size_t i = 0; i < reductions.size(); ++i) {
+      for (const NodeId id : reductions[i]) roots[i].push_back(kernel.nodes[id].args[0]);
     }
-    roots.emplace_back();
     for (const kernel::Store& store : kernel.stores) {
       if (is_per_element(kernel, store))
         std::ranges::copy(code_.operands_of(store), std::back_inserter(roots.back()));
@@ -194,7 +218,8 @@ class LoopWriter {
       source_.line(held_type(kernel.nodes[id].dtype), " kept", id, "[", rounds_, "][", g_.width, "];");
     }
 
-    for (size_t i = 0; i < reductions.size(); ++i) write_reduction(reductions[i], roots[i]);
+    for (size_t i = 0; i < reductions.size(); ++i)
+      write_reductions(reductions[i], roots[i], !roots[i + 1].empty());
     const auto write_stores = [&](bool per_element) {
       for (const kernel::Store& store : kernel.stores) {
         if (is_per_element(kernel, store) != per_element) continue;
@@ -212,11 +237,21 @@ class LoopWriter {
 
   void write_pass(const std::vector<NodeId>& roots, const std::function<void()>& use) {
     for (const NodeId root : roots) code_.hoist(root, code_.kernel().row);
-    const std::string length = source_.index(count_of(kernel::extents_of(row_)));
-    const std::string loop =
-        keeps_row_ ? str("#pragma unroll\nfor (int round = 0; round < ", rounds_,
-                         "; ++round) if (const I at = round * ", g_.parts, " + part; at < ", length, ")")
-                   : str("#pragma unroll 4\nfor (I at = part; at < ", length, "; at += ", g_.parts, ")");
+    const Expr length = count_of(kernel::extents_of(row_));
+    const std::string limit = source_.index(length);
+    std::string loop = str("#pragma unroll 4\nfor (I at = part; at < ", limit, "; at += ", g_.parts, ")");
+    // With a known count and no test, the loads of several rounds start together.
+    const bool is_even = length.is_constant() && length.value() % g_.parts == 0 && length.value() < INT32_MAX;
+    if (keeps_row_ || is_even) {
+      const int64_t rounds = keeps_row_ ? rounds_ : length.value() / g_.parts;
+      loop = str("#pragma unroll",
+                 keeps_row_        ? ""
+                 : rounds % 8 == 0 ? " 8"
+                 : rounds % 5 == 0 ? " 5"
+                                   : " 4",
+                 "\nfor (int round = 0; round < ", rounds, "; ++round) if (const I at = round * ", g_.parts,
+                 " + part; ", is_even ? "true" : "at < " + limit, ")");
+    }
     code_.scoped(loop, [&] {
       unflatten_into(source_, "at", row_);
       const auto cell = [&](NodeId id) {
@@ -232,20 +267,30 @@ class LoopWriter {
     });
   }
 
-  void write_reduction(NodeId id, const std::vector<NodeId>& roots) {
-    const Node& node = code_.kernel().nodes[id];
-    const bool wide = code_.is_wide(id);
-    const std::string total = str("v", id, wide ? "[l]" : "[0]");
-    source_.line(held_type(node.dtype), " v", id, "[", wide ? g_.width : 1, "];");
-    code_.for_lanes(wide, total + " = " + literal_text(identity_of(node.fn, node.dtype), node.dtype));
+  // Unless another pass follows, only a row's first thread needs the results.
+  void write_reductions(const std::vector<NodeId>& ids, const std::vector<NodeId>& roots, bool pass_follows) {
+    const std::vector<Node>& nodes = code_.kernel().nodes;
+    const auto lanes = [&](NodeId id) { return code_.is_wide(id) ? g_.width : 1; };
+    const auto total = [&](NodeId id) { return str("v", id, code_.is_wide(id) ? "[l]" : "[0]"); };
+    for (const NodeId id : ids) {
+      const Node& node = nodes[id];
+      source_.line(held_type(node.dtype), " v", id, "[", lanes(id), "];");
+      code_.for_lanes(code_.is_wide(id),
+                      total(id) + " = " + literal_text(identity_of(node.fn, node.dtype), node.dtype));
+    }
     write_pass(roots, [&] {
-      code_.for_lanes(wide || g_.along_row,
-                      total + " = " + fold_text(node.fn, total, code_.value(node.args[0])));
+      for (const NodeId id : ids) {
+        code_.for_lanes(
+            code_.is_wide(id) || g_.along_row,
+            total(id) + " = " + fold_text(nodes[id].fn, total(id), code_.value(nodes[id].args[0])));
+      }
     });
-    source_.line("fold_across<", g_.parts, ", ", g_.along_row ? 1 : g_.threads / g_.parts, ", ", g_.threads,
-                 ", ", wide ? g_.width : 1, ">(v", id, ", [](auto a, auto b) { return ",
-                 fold_text(node.fn, "a", "b"), "; });");
-    code_.set_value(id, total);
+    for (const NodeId id : ids) {
+      source_.line("fold_across<", g_.parts, ", ", g_.along_row ? 1 : g_.threads / g_.parts, ", ", g_.threads,
+                   ", ", lanes(id), ">(v", id, ", [](auto a, auto b) { return ",
+                   fold_text(nodes[id].fn, "a", "b"), "; }, ", pass_follows ? "true" : "part == 0", ");");
+      code_.set_value(id, total(id));
+    }
   }
 
   Geometry g_;
@@ -258,45 +303,55 @@ class LoopWriter {
   std::set<NodeId> kept_, filled_;
 };
 
+// The first is the best guess. Only for large kernels does the choice matter enough to be timed.
+std::vector<Geometry> geometries_for(const Kernel& kernel, const Setting& setting) {
+  const Geometry guess = choose_geometry(kernel, setting);
+  std::vector<Geometry> geometries = {guess};
+  if (!is_large(kernel, setting) || kernel.stores[0].mask != kernel::none) return geometries;
+  const auto is_strided = [&](const Node& node) {
+    return node.kind == Kind::load && !kernel.axes.empty() && depends_on(node.index, kernel.axes.back()) &&
+           stride_of(node.index, kernel.axes.back()) != 1;
+  };
+  const bool width_is_open =
+      kernel.row.empty() && (has(kernel, Kind::loop) || std::ranges::any_of(kernel.nodes, is_strided));
+  for (int width = guess.width / 2; width >= (has(kernel, Kind::loop) ? 1 : 4) && width_is_open; width /= 2)
+    geometries.push_back({width, 1, guess.threads});
+  // With all of a short axis in one thread, divisions of its index are done by the compiler.
+  for (const int width : {16, 32}) {
+    if (width_is_open && kernel.axes.back().extent() == width)
+      geometries.push_back({width, 1, guess.threads});
+  }
+  for (const int parts : {guess.parts / 2, guess.parts / 4, guess.parts * 2}) {
+    if (guess.along_row || kernel.row.empty() || parts < 1 || parts > 128) continue;
+    geometries.push_back({guess.width, parts, threads_across_rows(parts)});
+  }
+  return geometries;
+}
+
+std::optional<Kernel> tiled_if_large(const Kernel& kernel, const Setting& setting) {
+  return is_large(kernel, setting) ? in_tiles(kernel) : std::nullopt;
+}
+
 }  // namespace
 
 Launch loop_launch(const Kernel& kernel, const Setting& setting) {
   const Kernel joined = coalesce(kernel);
-  return LoopWriter(joined, choose_geometry(joined, setting), setting).write();
+  const Kernel ordered = tiled_if_large(joined, setting).value_or(joined);
+  return LoopWriter(ordered, choose_geometry(ordered, setting), setting).write();
 }
 
 Candidates loop_candidates(const Kernel& kernel, const Setting& setting) {
-  const Kernel joined = coalesce(kernel);
-  const Geometry guess = choose_geometry(joined, setting);
-  std::vector<Geometry> geometries = {guess};
-  // Only for large kernels does the choice matter enough to be timed.
-  if (points(joined.axes, setting) * points(joined.row, setting) >= 1 << 20 &&
-      kernel.stores[0].mask == kernel::none) {
-    const auto is_strided = [&](const Node& node) {
-      return node.kind == Kind::load && !joined.axes.empty() && depends_on(node.index, joined.axes.back()) &&
-             stride_of(node.index, joined.axes.back()) != 1;
-    };
-    const bool width_is_open =
-        joined.row.empty() && (has(joined, Kind::loop) || std::ranges::any_of(joined.nodes, is_strided));
-    for (int width = guess.width / 2; width >= (has(joined, Kind::loop) ? 1 : 4) && width_is_open; width /= 2)
-      geometries.push_back({width, 1, guess.threads});
-    // With all of a short axis in one thread, divisions of its index are done by the compiler.
-    for (const int width : {16, 32}) {
-      if (width_is_open && joined.axes.back().extent() == width)
-        geometries.push_back({width, 1, guess.threads});
-    }
-    for (const int parts : {guess.parts / 2, guess.parts * 2}) {
-      if (guess.along_row || joined.row.empty() || parts < 1 || parts > guess.threads) continue;
-      geometries.push_back({guess.width, parts, guess.threads, guess.along_row});
-    }
-  }
   Candidates candidates;
-  for (const Geometry& g : geometries) {
+  const auto offer = [&](const char* prefix, const Kernel& ordered, const Geometry& g) {
     candidates.push_back(
-        {str("loops ", g.width, " wide, ", g.parts, " a row, ", g.threads, " threads, ",
-             kept_rounds(joined, g, setting), " rounds"),
-         [joined, g, &setting] { return Tactic{{LoopWriter(joined, g, setting).write()}}; }});
-  }
+        {str(prefix, "loops ", g.width, " wide, ", g.parts, " a row, ", g.threads, " threads, ",
+             kept_rounds(ordered, g, setting), " rounds"),
+         [ordered, g, &setting] { return Tactic{{LoopWriter(ordered, g, setting).write()}}; }});
+  };
+  const Kernel joined = coalesce(kernel);
+  if (const auto tiled = tiled_if_large(joined, setting))
+    offer("tiled ", *tiled, choose_geometry(*tiled, setting));
+  for (const Geometry& g : geometries_for(joined, setting)) offer("", joined, g);
   return candidates;
 }
 
