@@ -103,6 +103,11 @@ def decomposed(q, k, down, across):
     return attend(q, k, k, (down[..., :, None] + across[..., None, :]).flatten(-2))
 
 
+def by_distance(q, k, down, across):
+    rows, columns = (torch.arange(x.shape[2], device=x.device) for x in (q, k))
+    return attend(q, k, k, -(down[..., :1] * (rows[:, None] - columns)).abs())
+
+
 def joined(q, k, down, across):
     return attend(q, k, k, torch.cat([down.repeat(1, 1, 1, across.shape[3] - 1), -down], -1))
 
@@ -115,6 +120,7 @@ def joined(q, k, down, across):
         ("1 warpgroups of 48", decomposed, 63, 9, 7, F16),
         ("2x2 warps of 64", decomposed, 40, 4, 16, F16),
         ("pipeline 192x64", joined, 300, 11, 30, F16),
+        ("pipeline 128x96", by_distance, 333, 9, 37, F16),
         (FEW, decomposed, 1, 40, 32, F16),
     ],
     ids=lambda x: getattr(x, "__name__", str(x)),
