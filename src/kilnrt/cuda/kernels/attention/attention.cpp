@@ -127,12 +127,14 @@ bool suits_attention_kernel(const Layer& layer) {
 Candidates attention_candidates(const Attention& a, const Setting& setting) {
   const Expr tma = suits_tma(a);
   Candidates candidates = pipeline_candidates(a, setting);
-  bool stands_alone = !candidates.empty() && a.summary && setting(skips_keys(a)) != 0;
+  // Over many keys the pipeline always wins. Nor can the tuner tell what skipping is worth, as its masks are
+  // not the caller's.
+  bool stands_alone =
+      !candidates.empty() && setting(a.k.sizes[2]) >= (a.summary ? kernel::least_keys_to_skip : 1024);
   if (const auto t = few_query_tiling(a, setting)) {
     candidates.push_back({"attention for few queries", [&, t] { return for_few_queries(a, *t, setting); }});
     stands_alone = !provably_less(a.k.sizes[2], kernel::least_keys_to_skip);
   }
-  // The tuner's masks are not the caller's, so it cannot tell what skipping is worth.
   if (stands_alone && !setting.wants_all) return candidates;
   for (const AttentionTiling& t :
        attention_tilings(a, setting, setting.gpu.architecture == 90 && setting.may_assume(tma))) {

@@ -52,8 +52,8 @@ bool complete(Pipeline& t, const Attention& a, const Gpu& gpu) {
   return false;
 }
 
-// In nanoseconds, fitted on an H100. A step waits for the tensor cores, for exp, or for one warp's own
-// latency.
+// In cycles, from nanoseconds fitted on Hopper. A step waits for the tensor cores, for exp, or for one warp's
+// own latency.
 double estimate(const Pipeline& t, const Attention& a, const SymbolValues& sizes, const Gpu& gpu) {
   const auto size = [&](const Expr& e) { return static_cast<double>(evaluate(e, sizes)); };
   const double tiles = size(a.q.sizes[0] * a.q.sizes[1] * ceildiv(a.q.sizes[2], t.queries())) / gpu.sms;
@@ -65,7 +65,7 @@ double estimate(const Pipeline& t, const Attention& a, const SymbolValues& sizes
   const double step =
       std::max(t.warpgroups * (100 + 8 * t.mask.repeated + t.keys * std::max(columns / 48, 2.7)),
                450 + 8 * t.mask.repeated + t.keys * (4.3 + columns / 75));
-  return 2500 + steps * step + std::ceil(tiles) * (t.query_slots == 1 ? 2000 : 300);
+  return 1.7 * (2500 + steps * step + std::ceil(tiles) * (t.query_slots == 1 ? 2000 : 300));
 }
 
 Launch write(const Attention& a, const Pipeline& t, const Setting& setting, bool checks) {
