@@ -67,6 +67,10 @@ def test_stable_diffusion(device):
     assert_close(pipe(**request).images, eager(**request).images)
     assert pipe.unet.compiled_modules == [built]
 
+    example = copies_on(device, [torch.randn(2, 4, 8, 8), torch.tensor(1), torch.randn(2, 5, 8)])
+    pipe.unet = kilnrt.compile(unet, example, kwarg_inputs={"return_dict": False})
+    assert_close(pipe(**request).images, eager(**request).images)
+
 
 @pytest.mark.parametrize("sides", [[4], pytest.param([4, 6, 8], marks=pytest.mark.slow)])
 def test_flux(sides, device):

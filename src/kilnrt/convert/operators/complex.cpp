@@ -37,7 +37,7 @@ Datum by_parts(const Call& c) {
 
 bool parts_are_views(const Call& c) {
   const auto is_view = find_converter(c.node().target).row->is_view;
-  return is_view != nullptr && is_complex(c.node().arguments.at(0).second, c.graph()) && gives_complex(c) &&
+  return is_view != nullptr && is_complex(c.node().arguments.at(0).second, c.graph()) == gives_complex(c) &&
          is_view(c);
 }
 
