@@ -50,13 +50,18 @@ def device_of(item):
     return "cuda" if item.get_closest_marker("gpu") else "cpu"
 
 
+def is_slow(item):
+    on_gpu = item.get_closest_marker("slow_on_gpu")
+    return item.get_closest_marker("slow") or (on_gpu and all(on_gpu.args) and device_of(item) == "cuda")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     devices = config.getoption("device")
     kept = [item for item in items if not devices or device_of(item) in devices]
     kept = [item for item in kept if device_of(item) == "cuda" or not item.get_closest_marker("gpu")]
     if not config.getoption("slow"):
-        kept = [item for item in kept if not item.get_closest_marker("slow")]
+        kept = [item for item in kept if not is_slow(item)]
     if (count := config.getoption("sample")) is not None:
         # By a hash of the name, so that adding tests leaves most of the sample as it was.
         chosen = set(sorted(kept, key=lambda item: random.Random(item.nodeid).random())[:count])
@@ -88,6 +93,24 @@ def prefer(monkeypatch, capfd):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     yield choose
     assert "| preferred" in capfd.readouterr().err
+
+
+@pytest.fixture
+def watch_for_tuning(monkeypatch, tmp_path, capfd):
+    """From the call of this on, there is no disk cache, and compiling or tuning fails the test."""
+    sources = tmp_path / "sources"
+    sources.mkdir()
+
+    def start():
+        monkeypatch.delenv("KILNRT_PREFER", raising=False)
+        monkeypatch.setenv("KILNRT_CACHE_DIR", str(tmp_path / "empty"))
+        monkeypatch.setenv("KILNRT_SOURCE_DIR", str(sources))
+        monkeypatch.setenv("KILNRT_LOG_TUNING", "1")
+        capfd.readouterr()
+
+    yield start
+    assert not list(sources.iterdir())
+    assert capfd.readouterr().err == ""
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ import kilnrt
 from harness import PROGRAM, run_python
 from tiny_generators import expected, prompts_of, tiny
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.slow_on_gpu]
 
 VOCABULARY = 2100  # enough for a small top_k to have a method of its own
 POISON = 2099  # its embedding is NaN, so it is also the stop token
@@ -186,6 +186,19 @@ def test_a_seed_repeats_its_tokens_whatever_else_is_in_the_batch(model, llm):
         assert llm.generate([requests[-1][0]], 12, temperature=5, **narrowest) == alone[-1:]
 
 
+@pytest.mark.gpu
+@pytest.mark.slow_on_gpu(False)
+def test_no_request_compiles_or_tunes(model, llm, watch_for_tuning):
+    prompts = prompts_of(1, 70, 16, 33, 2, 48, 17, 64, 5)
+    want = [expected(model, prompt, 20) for prompt in prompts]
+    watch_for_tuning()
+    # Sizes that come back run as graphs.
+    for settings in SAMPLING:
+        beside = llm.stream([3], 20, seed=1, **settings)
+        assert llm.generate(prompts, 20) == want
+        assert list(beside) == list(llm.stream([3], 20, seed=1, **settings))
+
+
 def test_one_file_serves_python_without_torch_and_the_program(llm, tmp_path, device):
     path, prompts = tmp_path / "llm.kiln", [[3, 4, 5], [6]]
     kilnrt.save(llm, path)
@@ -224,15 +237,20 @@ def assert_nearly_greedy(model, prompt, tokens, margin):
     assert (logits.amax(1) - logits[range(len(tokens)), tokens]).max() < margin
 
 
+@pytest.mark.slow_on_gpu(False)
 @pytest.mark.parametrize("precision", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 def test_a_folder_in_a_half_type(precision, device, tmp_path):
-    model = tiny("llama", device, initializer_range=0.15, eos_token_id=list(range(40, 50)))
+    model = tiny("llama", initializer_range=0.15, eos_token_id=list(range(40, 50)))
     model.save_pretrained(tmp_path)
-    llm = kilnrt.compile_generator(tmp_path, max_length=64, max_batch=1, device=device, precision=precision)
+    llm = kilnrt.compile_generator(tmp_path, max_length=64, max_batch=4, device=device, precision=precision)
     prompt = prompts_of(30)[0]
     stopped, tokens = list(llm.stream(prompt, 30)), list(llm.stream(prompt, 30, stop_tokens=[]))
     assert stopped == tokens[: next(i for i, token in enumerate(tokens) if 40 <= token < 50) + 1]
-    assert_nearly_greedy(model, prompt, tokens, 0.1)
+    prompts = [prompt, *prompts_of(1, 17)]
+    for own, new in zip(
+        [prompt, *prompts], [tokens, *llm.generate(prompts, 30, stop_tokens=[])], strict=True
+    ):
+        assert_nearly_greedy(model, own, new, 0.1)
 
 
 def test_a_lower_precision_keeps_the_positions_of_a_long_prompt(device):

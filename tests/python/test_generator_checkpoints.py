@@ -12,7 +12,7 @@ from harness import ROOT, assert_close
 from kilnrt.pytorch.generation.loading import model_and_device
 from tiny_generators import expected, prompts_of, tiny
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.slow_on_gpu]
 
 LAYERS = ROOT / "tests/data/quantized_layers.safetensors"
 CONFIGS = {name: json.loads(text) for name, text in sorted(safe_open(LAYERS, "pt").metadata().items())}

@@ -8,7 +8,7 @@ import kilnrt
 from harness import download
 from tiny_generators import VOCABULARY, expected, prompts_of, tiny
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.slow_on_gpu]
 
 GEMMA = {"num_hidden_layers": 2, "sliding_window": 7, "query_pre_attn_scalar": 8}
 FAMILIES = {
@@ -99,6 +99,20 @@ def test_what_cannot_work_is_refused_with_the_reason(family, settings, reason):
         small_generator(model, "cpu")
     assert model.training
     assert model.config._attn_implementation == "eager"
+
+
+def test_a_model_that_cannot_be_exported_is_refused():
+    model = tiny("llama")
+    model.model.norm.register_forward_hook(lambda _, __, y: y if y.sum() > 0 else -y)
+    with pytest.raises(
+        kilnrt.UnsupportedError, match="LlamaForCausalLM: .*depends on the contents of a tensor"
+    ):
+        small_generator(model, "cpu")
+
+
+def test_compile_says_what_to_do_about_a_cache():
+    with pytest.raises(kilnrt.UnsupportedError, match=r"use_cache=False.*compile_generator"):
+        kilnrt.compile(tiny("llama"), [torch.tensor([[1, 2, 3]])])
 
 
 def test_bad_arguments():

@@ -14,24 +14,6 @@ import kilnrt
 from harness import Call, assert_close, copies_on, run_python, torch_device
 
 
-@pytest.fixture
-def watch_for_tuning(monkeypatch, tmp_path, capfd):
-    """From the call of this on, there is no disk cache, and compiling or tuning fails the test."""
-    sources = tmp_path / "sources"
-    sources.mkdir()
-
-    def start():
-        monkeypatch.delenv("KILNRT_PREFER", raising=False)
-        monkeypatch.setenv("KILNRT_CACHE_DIR", str(tmp_path / "empty"))
-        monkeypatch.setenv("KILNRT_SOURCE_DIR", str(sources))
-        monkeypatch.setenv("KILNRT_LOG_TUNING", "1")
-        capfd.readouterr()
-
-    yield start
-    assert not list(sources.iterdir())
-    assert capfd.readouterr().err == ""
-
-
 def sizes_up_to(limits, count):
     """Both ends of the range, and seeded sizes of every magnitude."""
     draw = random.Random(0)

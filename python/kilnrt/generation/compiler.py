@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import compiler
-from ..errors import InputError
+from ..errors import ExportError, InputError
 from .generator import Generator
 
 
@@ -25,7 +25,7 @@ def compile_generator(
     limit. `max_batch` requests run at once, in a cache of `cache_tokens`, and others wait. A step takes at
     most `chunk_size` tokens. `device`, `precision`, `quantize` and other settings are compile's.
     """
-    from ..pytorch.generation import loading, methods
+    from ..pytorch.generation import decoder, loading, methods
     from ..pytorch.quantization.schemes import quantized
 
     sizes = {"max_length": max_length, "max_batch": max_batch, "cache_tokens": cache_tokens}
@@ -35,7 +35,11 @@ def compile_generator(
             raise InputError(f"{name} must be a positive integer, got {size!r}")
     model, device = loading.model_and_device(model, device, precision)
     wishes = methods.Wishes(max_length, max_batch, cache_tokens, chunk_size, str(device), precision)
-    programs = quantized(methods.export_all(model, wishes), quantize, {})
+    try:
+        programs = quantized(methods.export_all(model, wishes), quantize, {})
+    except ExportError as error:
+        # Its last line is advice for compile's arguments.
+        decoder.refuse(model, str(error).rpartition("\n")[0])
     if wishes.device != "cpu":
         programs["decode"] = methods.decode_method(programs["step"])
     return Generator(compiler.compile(programs, device=device, precision=precision, **settings).engine)
