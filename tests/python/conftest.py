@@ -89,9 +89,10 @@ def prefer(monkeypatch, capfd):
         monkeypatch.setenv("KILNRT_PREFER", text)
         monkeypatch.setenv("KILNRT_LOG_TUNING", "1")
 
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    # monkeypatch would undo these by deleting them, which PyTorch refuses.
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
     yield choose
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     assert "| preferred" in capfd.readouterr().err
 
 

@@ -133,11 +133,9 @@ def test_bags_sum_rows_and_report_a_bad_index(device):
     Case("three_channels", lambda x: x.permute(0, 3, 1, 2).contiguous(), randn(2, 8, 12, 3).half()),
     Case("with_an_addend", lambda x, y: x.mT + y, randn(3, 40, 7), randn(7, 40)),
 )
-def test_transposition_in_tiles(case, device, monkeypatch, capfd):
-    monkeypatch.setenv("KILNRT_PREFER", "tiled")
-    monkeypatch.setenv("KILNRT_LOG_TUNING", "1")
+def test_transposition_in_tiles(case, device, prefer):
+    prefer("tiled")
     case.check(device)
-    assert "tiled" in capfd.readouterr().err
 
 
 def test_a_product_of_odd_depth(device):
