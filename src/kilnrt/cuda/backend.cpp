@@ -5,6 +5,7 @@
 #include "kilnrt/cuda/driver/allocator.h"
 #include "kilnrt/cuda/driver/kernels.h"
 #include "kilnrt/cuda/launch/launcher.h"
+#include "kilnrt/cuda/libraries/libraries.h"
 #include "kilnrt/cuda/tuning/gpu_bench.h"
 #include "kilnrt/cuda/tuning/selection.h"
 
@@ -55,7 +56,13 @@ class GpuBackend final : public Backend {
                            return open_bench(device, cache);
                          }}) {}
 
-  kernel::Target target() const override { return gpu_target(); }
+  kernel::Target target() const override {
+    kernel::Target target = gpu_target();
+    target.multiplies_narrow = [gpu = device_.gpu()](const Layer& layer) {
+      return suits_cublas_narrow(layer, gpu);
+    };
+    return target;
+  }
   size_t alignment() const override { return 16; }
   bool is_on_host() const override { return false; }
 

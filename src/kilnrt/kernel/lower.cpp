@@ -247,12 +247,13 @@ class Lowering {
       Axes b_order = order;
       if (along_k) std::swap(b_order[x.rank() - 1], b_order[x.rank() - 2]);
       const auto suits_b = [&](const View& b) {
+        if (is_narrow) return is_dense_in(b, b_order) && b.offset == 0;
         return is_matrix(b) && (!along_k || b.sizes[x.rank() - 2] == 1 || b.strides[x.rank() - 2] == 1);
       };
       const bool are_alike = !bias && narrowest_type(in[0]) == narrowest_type(in[1]);
       const DType dtype = are_alike ? narrowest_type(in[0]) : x.dtype();
       const auto suits_a = [&](const View& a) {
-        return is_matrix(a) && (!is_narrow || last_axis_is_dense(a));
+        return is_narrow ? is_dense_in(a, order) && a.offset == 0 : is_matrix(a);
       };
       step.work = Matmul{operand(in[0], is_narrow ? in[0].dtype() : dtype, order, suits_a),
                          operand(in[1], is_narrow ? in[1].dtype() : dtype, b_order, suits_b), bias, product};

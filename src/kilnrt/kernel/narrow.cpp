@@ -37,7 +37,7 @@ std::optional<Shape> reshaped_blocks(const Shape& blocks, const Shape& from, con
   // A block must be a run of neighbours in memory, within a row.
   if (to.empty() || !std::equal(blocks.begin(), blocks.end() - 1, from.begin())) return {};
   const Expr run = floordiv(from.back(), blocks.back());
-  if (mod(to.back(), run) != 0) return {};
+  if (run == 0 || mod(to.back(), run) != 0) return {};
   Shape result = to;
   result.back() = floordiv(to.back(), run);
   return result;

@@ -31,10 +31,11 @@ cublasLtHandle_t current_handle() {
 }
 
 cudaDataType type_of(DType dtype) {
-  return dtype == DType::f16    ? CUDA_R_16F
-         : dtype == DType::bf16 ? CUDA_R_16BF
-         : dtype == DType::f32  ? CUDA_R_32F
-                                : CUDA_R_64F;
+  static const std::map<DType, cudaDataType> types = {
+      {DType::f16, CUDA_R_16F},        {DType::bf16, CUDA_R_16BF},     {DType::f32, CUDA_R_32F},
+      {DType::f64, CUDA_R_64F},        {DType::i8, CUDA_R_8I},         {DType::i32, CUDA_R_32I},
+      {DType::f8e4m3, CUDA_R_8F_E4M3}, {DType::f8e5m2, CUDA_R_8F_E5M2}};
+  return types.at(dtype);
 }
 
 // The operands are b, a, the addend and the result, in cuBLAS's order.
@@ -212,9 +213,10 @@ std::optional<Call> describe(const kernel::Matmul& matmul, const Request& reques
   }
 
   const bool tf32 = dtype == DType::f32 && setting.options.tf32_matmul;
-  const cublasComputeType_t compute = dtype == DType::f64 ? CUBLAS_COMPUTE_64F
-                                      : tf32              ? CUBLAS_COMPUTE_32F_FAST_TF32
-                                                          : CUBLAS_COMPUTE_32F;
+  const cublasComputeType_t compute = dtype == DType::f64  ? CUBLAS_COMPUTE_64F
+                                      : dtype == DType::i8 ? CUBLAS_COMPUTE_32I
+                                      : tf32               ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                           : CUBLAS_COMPUTE_32F;
   cublasLtMatmulDesc_t description = nullptr;
   KILNRT_CUBLAS(cublasLtMatmulDescCreate, &description, compute, type_of(arithmetic_type(dtype)));
   call.description = {description, KILNRT_FUNCTION(cublas, cublasLtMatmulDescDestroy)};
@@ -227,6 +229,15 @@ std::optional<Call> describe(const kernel::Matmul& matmul, const Request& reques
 }
 
 }  // namespace
+
+bool suits_cublas_narrow(const Layer& product, const Gpu& gpu) {
+  if (!std::holds_alternative<op::Matmul>(product.op) || product.type.shape.size() != 2) return false;
+  const Value a = product.inputs[0], b = product.inputs[1];
+  const bool has_type = a.dtype() == DType::i8 ? gpu.architecture >= 75
+                                               : gpu.architecture >= 89 && (a.dtype() == DType::f8e4m3 ||
+                                                                            b.dtype() == DType::f8e4m3);
+  return has_type && is_static(b.shape()) && mod(b.size(0), 16) == 0 && mod(b.size(1), 16) == 0;
+}
 
 LibraryAction cublas_matmul(const kernel::Matmul& matmul, const Request& request, const Setting& setting) {
   std::optional<Call> first = describe(matmul, request, setting);

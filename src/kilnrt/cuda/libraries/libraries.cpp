@@ -66,6 +66,8 @@ Candidates library_candidates(const kernel::Step& step, const Setting& setting) 
   if (setting(has_terms(step)) == 0) return {{"empty GEMM", [&] { return bias_alone(step, setting); }}};
 
   auto simple = as_simple_epilogue(step);
+  // With narrow operands, a library neither adds nor clamps as an epilogue does.
+  if (matmul && size_of(matmul->a.dtype) == 1) simple.reset();
   // That a library's ReLU keeps NaN is tried for one size and operand, and must hold for no other.
   if (simple && simple->relu &&
       (!size_symbols_of(step).empty() || setting.is_constant(views_of(step).front().buffer)))

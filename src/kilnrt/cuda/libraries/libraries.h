@@ -25,6 +25,8 @@ std::optional<Tactic> cudnn_attention(const kernel::Attention& attention, const 
 LibraryAction for_any_sizes(const Setting& setting,
                             std::function<std::optional<LibraryCall>(const Setting&)> describe);
 
+// Whether cuBLASLt takes a narrow product, whatever its number of rows.
+bool suits_cublas_narrow(const Layer& product, const Gpu& gpu);
 // Whether cuDNN takes the layer: it pads both sides alike.
 bool suits_cudnn(const Layer& convolution);
 
