@@ -63,6 +63,21 @@ def test_float8_converts_every_number_as_eager_does(dtype, device):
         torch.testing.assert_close(got.cpu().float(), want.float(), rtol=0, atol=0, equal_nan=True)
 
 
+def test_numpy_gets_float8_as_float32_and_unsigned_types_as_they_are(tmp_path):
+    x = torch.arange(256, dtype=torch.uint8).view(E4M3).float()
+    model = Call(
+        lambda x: (
+            x.to(E4M3),
+            x.to(E5M2),
+            *(x.nan_to_num().int().to(t) for t in (torch.uint16, torch.uint32)),
+        )
+    )
+    kilnrt.save(compiled(model, x, "cpu"), tmp_path / "model.kiln")
+    for got, want in zip(kilnrt.load(tmp_path / "model.kiln")(x.numpy()), model(x), strict=True):
+        want = want.float() if want.is_floating_point() else want
+        torch.testing.assert_close(torch.from_numpy(got), want, rtol=0, atol=0, equal_nan=True)
+
+
 def round_trip(x, mapping, block, dtype=torch.int8, scale_dtype=None):
     scale, zero = affine.choose_qparams_affine(
         x, mapping, block, dtype, None, None, None, scale_dtype, torch.int32
@@ -131,9 +146,15 @@ TIES = torch.cat([torch.arange(-300, 300) / 8, torch.tensor([torch.inf, -torch.i
     Case(
         "int8_product",
         lambda a, b: torch._int_mm(a, b.t()),
-        int8(19, 40),
-        int8(24, 40),
+        int8(19, 48),
+        int8(32, 48),
         marks=pytest.mark.emulated,
+    ),
+    Case(
+        "float8_product",
+        lambda a, b: (a.to(E4M3) @ b.to(E4M3)).float(),
+        int8(5, 16) / 32 // 1,
+        int8(16, 16) / 32 // 1,
     ),
     Case("int8_product_beyond_float32", torch._int_mm, int8(17, 2104) | 125, (int8(2104, 8) | 125).abs()),
 )

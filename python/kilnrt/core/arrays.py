@@ -222,19 +222,37 @@ def overlap(a: Borrowed, b: Borrowed) -> bool:
     return bool(np.shares_memory(_footprint(a), _footprint(b)))
 
 
+def _float8_values(digits: int) -> Any:
+    """What each byte stands for, with this many bits in its mantissa."""
+    if digits == 2:
+        return (np.arange(256, dtype=np.uint16) << np.uint16(8)).view(np.float16).astype(np.float32)
+    magnitudes = (np.arange(128, dtype=np.uint16) << np.uint16(7)).view(np.float16).astype(np.float32) * 256
+    magnitudes[-1] = np.nan
+    return np.concatenate([magnitudes, -magnitudes])
+
+
+# The types that NumPy lacks, and how their bits become float32.
+_WIDENINGS: dict[str, Any] = {
+    "bfloat16": lambda bits: np.asarray(bits.astype(np.uint32) << np.uint32(16)).view(np.float32),
+    "float8_e4m3fn": lambda bits: np.asarray(_float8_values(3)[bits]),
+    "float8_e5m2": lambda bits: np.asarray(_float8_values(2)[bits]),
+}
+
+
 class NumpyResults:
-    """Makes results as NumPy arrays. NumPy has no bfloat16 of its own, so that comes as float32."""
+    """Makes results as NumPy arrays. NumPy has no bfloat16 or float8 of its own, so those come as float32."""
 
     stream = None
 
     def empty(self, index: int, dtype: str, shape: Sequence[int]) -> tuple[Any, int, int]:
-        array = np.empty(shape, "uint16" if dtype == "bfloat16" else dtype)
+        array = np.empty(shape, [(dtype, f"u{native.ITEM_SIZES[dtype]}")] if dtype in _WIDENINGS else dtype)
         return array, array.ctypes.data, native.ON_HOST
 
     def finish(self, array: Any) -> Any:
-        if array.dtype != np.uint16:
+        if not array.dtype.names:
             return array
-        return np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
+        (dtype,) = array.dtype.names
+        return _WIDENINGS[dtype](array[dtype])
 
     def seed(self) -> int:
         return 0

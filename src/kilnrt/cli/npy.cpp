@@ -17,9 +17,9 @@ struct Code {
   std::string_view text;
   DType dtype;
 };
-constexpr Code codes[] = {{"b1", DType::boolean}, {"u1", DType::u8},  {"i1", DType::i8},
-                          {"i2", DType::i16},     {"i4", DType::i32}, {"i8", DType::i64},
-                          {"f2", DType::f16},     {"f4", DType::f32}, {"f8", DType::f64}};
+constexpr Code codes[] = {{"b1", DType::boolean}, {"u1", DType::u8},  {"i1", DType::i8},  {"i2", DType::i16},
+                          {"i4", DType::i32},     {"i8", DType::i64}, {"f2", DType::f16}, {"f4", DType::f32},
+                          {"f8", DType::f64},     {"u2", DType::u16}, {"u4", DType::u32}};
 
 struct Header {
   DType dtype;
@@ -140,7 +140,8 @@ HostTensor read_npy(const std::string& path) {
 }
 
 void write_npy(const std::string& path, const HostTensor& tensor) {
-  if (tensor.dtype == DType::bf16) return write_npy(path, converted(tensor, DType::f32));
+  if (tensor.dtype == DType::bf16 || is_float8(tensor.dtype))
+    return write_npy(path, converted(tensor, DType::f32));
   std::string header =
       str("{'descr': '", size_of(tensor.dtype) == 1 ? '|' : '<',
           std::ranges::find(codes, tensor.dtype, &Code::dtype)->text, "', 'fortran_order': False, 'shape': (",

@@ -126,8 +126,9 @@ std::vector<HostTensor> read_inputs(const Engine& engine, const std::vector<std:
     HostTensor tensor = read_npy(paths[i]);
     if (ports[i].kind == Port::Kind::number) {
       tensor = number_input(ports[i], tensor);
-    } else if (model->network->inputs()[i].dtype() == DType::bf16 && tensor.dtype == DType::f32) {
-      tensor = converted(tensor, DType::bf16);
+    } else if (const DType wanted = model->network->inputs()[i].dtype();
+               (wanted == DType::bf16 || is_float8(wanted)) && tensor.dtype == DType::f32) {
+      tensor = converted(tensor, wanted);
     }
     inputs.push_back(std::move(tensor));
   }

@@ -170,6 +170,11 @@ std::unique_ptr<Network> narrow_products(const Network& network, const Target& t
   return rewrite(network, [&](Network& /*into*/, const Layer& layer, const Values& in) {
     const Value old(&layer);
     if (const auto* a = old.as<op::Quantize>()) return expand_quantize(*a, in, old.dtype());
+    if (is_float8(old.dtype()) && (old.as<op::Matmul>() || old.as<op::Convolution>())) {
+      Values wide = in;
+      std::ranges::transform(in, wide.begin(), widen);
+      return cast(wide[0].network().add(layer.op, wide, {DType::f32, old.shape()}), old.dtype());
+    }
     if (const auto* a = old.as<op::Convolution>()) return convolve_narrow(*a, layer.type, in, target);
     if (!old.as<op::Matmul>()) return Value();
     if (is_narrow_product(layer))
