@@ -104,10 +104,22 @@ Datum as_results(const Call& c, const Parameters& p, const Shape& shape) {
 
 // --- Products
 
-Datum integer_product(const Call& c) {
-  const Value a = c.tensor_at(0), b = c.tensor_at(1);
-  refuse_unless(a.dtype() == DType::i8 && b.dtype() == DType::i8, "only int8 operands are supported");
-  return narrow_matmul(a, b);
+Value integer_product(Value a, Value b) {
+  refuse_unless(is_byte(a.dtype()) && b.dtype() == DType::i8, "only int8 operands are supported");
+  if (a.dtype() == DType::i8) return narrow_matmul(a, b);
+  return narrow_matmul(cast(cast(a, DType::i32) - 128, DType::i8), b) +
+         reduce(Fn::add, cast(b, DType::i32), {0}) * 128;
+}
+
+// (operator, dtype, a, b). For the CPU, torchao makes floats of the operands first.
+Datum product_in_dtype(const Call& c) {
+  refuse_unless(c.count() == 4 && c.at(0).text.ends_with("aten.mm.default") && c.at(1).dtype == DType::i32,
+                "only aten.mm to int32 is supported");
+  const auto narrow = [](Value x) {
+    const bool is_widened = x.as<op::Map>() && x.as<op::Map>()->fn == Fn::cast && x.dtype() == DType::f32;
+    return is_widened ? x->inputs[0] : x;
+  };
+  return integer_product(narrow(c.tensor_at(2)), narrow(c.tensor_at(3)));
 }
 
 Datum scaled_product(const Call& c) {
@@ -340,7 +352,8 @@ Datum simulate_quantization(const Call& c) {
 
 Rows quantization_converters() {
   return {
-      {"_int_mm", integer_product},
+      {"_int_mm", [](const Call& c) { return integer_product(c.tensor_at(0), c.tensor_at(1)); }},
+      {"higher_order::out_dtype", product_in_dtype},
       {"_scaled_mm", scaled_product},
       {"_weight_int4pack_mm", tiled_int4_product},
       {"ao::blockwise_fp8_gemm", blockwise_product},
