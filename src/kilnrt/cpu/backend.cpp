@@ -22,11 +22,32 @@ bool keeps_whole(const Layer& layer) {
   return !convolution || (!convolution->windows.empty() && convolution->windows.size() <= 3);
 }
 
+// Groups narrower than a vector are quicker in float32.
+bool multiplies_narrow(const Layer& layer) {
+  if (layer.type.dtype != DType::i32) return false;
+  const auto* convolution = std::get_if<op::Convolution>(&layer.op);
+  if (convolution == nullptr) return true;
+  return !convolution->windows.empty() && convolution->windows.size() <= 3 &&
+         (convolution->groups == 1 ||
+          provably_at_most(convolution->groups * primitives().lanes, layer.type.shape[1]));
+}
+
+// The two weights of a byte must share a scale.
+bool reads_narrow_weights(const kernel::Matmul& step) {
+  if (step.a.dtype != DType::f32 && !is_half(step.a.dtype)) return false;
+  return !step.packed || !step.scale || step.b.sizes[0].value() % step.scale->sizes[0].value() == 0;
+}
+
 class CpuBackend : public Backend {
  public:
   explicit CpuBackend(int threads) : threads_(threads) {}
 
-  kernel::Target target() const override { return {.keeps_whole = keeps_whole, .weights_along_k = true}; }
+  kernel::Target target() const override {
+    return {.keeps_whole = keeps_whole,
+            .weights_along_k = true,
+            .multiplies_narrow = multiplies_narrow,
+            .reads_narrow_weights = reads_narrow_weights};
+  }
   size_t alignment() const override { return sizeof(double); }
   bool can_read(const Location& location) const override { return location.on_host; }
 

@@ -60,9 +60,11 @@ bool is_whole_table(const RightOperand& operand, int64_t bytes) {
 // Where pack_panels puts element `index` of such a table.
 Expr packed_index(const Matrix& matrix, const Expr& index) {
   const int64_t panel = primitives().panel, padded = padded_width(matrix.columns);
-  const Expr column = floordiv(index, matrix.depth), first = floordiv(column, panel) * panel;
+  const Expr column = floordiv(index, matrix.depth), first = floordiv(column, panel) * panel,
+             k = mod(index, matrix.depth);
   const Expr width = padded % panel == 0 ? panel : min(panel, padded - first);
-  return first * matrix.depth + mod(index, matrix.depth) * width + mod(column, panel);
+  const Expr unit = first * matrix.units() + floordiv(k, matrix.together) * width + mod(column, panel);
+  return unit * matrix.together + mod(k, matrix.together);
 }
 
 }  // namespace
@@ -79,9 +81,7 @@ std::vector<Step> with_packed_lookups(std::vector<Step> steps, Weights& weights)
     const BufferId packed = weights.add_buffer(table->packed(weights));
     for (Node* load : readers.lookups) {
       load->buffer = packed;
-      const int64_t together = table->matrix.size / size_of(table->dtype);
-      load->index = packed_index(table->matrix, floordiv(load->index, together)) * together +
-                    mod(load->index, together);
+      load->index = packed_index(table->matrix, load->index);
     }
   }
   return steps;

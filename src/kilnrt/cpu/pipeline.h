@@ -31,7 +31,11 @@ class Pipeline {
       : threads(threads), operations_(operations), maker_(maker) {}
 
   // One for the same step, whose operations go elsewhere.
-  Pipeline aside(Operations& operations) const { return {operations, threads, maker_}; }
+  Pipeline aside(Operations& operations) const {
+    Pipeline other(operations, threads, maker_);
+    other.reserved_ = reserved_;
+    return other;
+  }
 
   void add(std::unique_ptr<Operation> operation);
   void add(const kernel::Kernel& kernel);

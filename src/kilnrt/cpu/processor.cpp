@@ -1,4 +1,7 @@
 // Picks the build of the primitives that suits this processor.
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <cstdlib>
 #include <vector>
 
@@ -37,17 +40,40 @@ std::vector<Build> builds() {
 #endif
 }
 
+const std::string& limit() {
+  static const std::string name = [] {
+    const char* variable = std::getenv("KILNRT_CPU_ISA");
+    std::string given = variable != nullptr && *variable != 0 ? variable : "amx";
+    require(given == "baseline" || given == "avx2" || given == "avx512" || given == "amx",
+            "KILNRT_CPU_ISA must be baseline, avx2, avx512 or amx, but is '", given, "'");
+    return given;
+  }();
+  return name;
+}
+
 const Primitives& choose() {
-  const char* variable = std::getenv("KILNRT_CPU_ISA");
-  const std::string limit = variable ? variable : "";
-  require(limit.empty() || limit == "baseline" || limit == "avx2" || limit == "avx512",
-          "KILNRT_CPU_ISA must be baseline, avx2 or avx512, but is '", limit, "'");
   const Primitives* best = &baseline::table;
   for (const Build& build : builds()) {
     if (build.runs) best = build.table;
-    if (limit == build.table->name) break;
+    if (limit() == build.table->name) break;
   }
   return *best;
+}
+
+Extension extension_for([[maybe_unused]] DType dtype) {
+#ifdef __x86_64__
+  if (&primitives() != &avx512::table) return Extension::none;
+  // Linux lets a process use tiles only once it has asked.
+  constexpr int request_permission = 0x1023, tile_data = 18;
+  static const bool has_amx = limit() == "amx" && __builtin_cpu_supports("avx512bf16") &&
+                              syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+  if (has_amx) return Extension::amx;
+  // Intel's bfloat16 dot products are no quicker than its float32 arithmetic.
+  if (dtype == DType::i8 ? __builtin_cpu_supports("avx512vnni")
+                         : __builtin_cpu_supports("avx512bf16") && !__builtin_cpu_is("intel"))
+    return Extension::dot_products;
+#endif
+  return Extension::none;
 }
 
 }  // namespace
@@ -57,12 +83,9 @@ const Primitives& primitives() {
   return chosen;
 }
 
-bool has_bf16_products() {
-#ifdef __x86_64__
-  return &primitives() == &avx512::table && __builtin_cpu_supports("avx512bf16");
-#else
-  return false;
-#endif
+const NarrowKernel* narrow_kernel(DType dtype) {
+  return dtype == DType::i8 || dtype == DType::bf16 ? primitives().narrow_kernel(dtype, extension_for(dtype))
+                                                    : nullptr;
 }
 
 }  // namespace kilnrt::cpu

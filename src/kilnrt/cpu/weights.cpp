@@ -9,25 +9,19 @@ Memory pack(const Matrix& matrix, const Sizes& offsets, const char* source, int 
   const int64_t size = packed_size(matrix), panel = primitives().panel;
   const int64_t panels = divide_up(matrix.columns, panel), count = panels * std::ssize(offsets);
   Memory copy = allocate_host(size * offsets.size());
-  parallel_for(
-      team_for(static_cast<double>(size * offsets.size()), threads), count, [&](int64_t i, int /*thread*/) {
-        const int64_t column = i % panels * panel;
-        char* to = static_cast<char*>(copy.get()) + i / panels * size + column * matrix.depth * matrix.size;
-        pack_panel(matrix, source + offsets[i / panels], column, matrix.depth, to);
-      });
+  parallel_for(team_for(static_cast<double>(size * offsets.size()), threads), count,
+               [&](int64_t i, int /*thread*/) {
+                 const int64_t column = i % panels * panel;
+                 char* to = static_cast<char*>(copy.get()) + i / panels * size + panel_start(matrix, column);
+                 pack_panel(matrix, source + offsets[i / panels], column, to);
+               });
   return copy;
 }
 
 void unpack(const Matrix& matrix, const Sizes& offsets, const char* packed, char* plain) {
-  const int64_t panel = primitives().panel, step = matrix.column_stride * matrix.size;
   for (const int64_t offset : offsets) {
-    for (int64_t column = 0; column < matrix.columns; column += panel) {
-      const int64_t columns = std::min(panel, matrix.columns - column);
-      const Grid from = {const_cast<char*>(packed) + column * matrix.depth * matrix.size,
-                         padded_width(columns) * matrix.size, matrix.size};
-      const Grid to = {plain + offset + column * step, matrix.depth_stride * matrix.size, step};
-      primitives().move(matrix.size, to, from, matrix.depth, columns);
-    }
+    for (int64_t column = 0; column < matrix.columns; column += primitives().panel)
+      unpack_panel(matrix, packed + panel_start(matrix, column), column, plain + offset);
     packed += packed_size(matrix);
   }
 }
@@ -76,7 +70,8 @@ Memory Weights::remember(kernel::BufferId buffer, const Sizes& key, const std::f
 }
 
 Memory Weights::packed(kernel::BufferId buffer, const Matrix& matrix, const Sizes& offsets) {
-  Sizes key = {matrix.size, matrix.depth, matrix.columns, matrix.depth_stride, matrix.column_stride};
+  Sizes key = {matrix.size,         matrix.depth,         matrix.columns,
+               matrix.depth_stride, matrix.column_stride, matrix.together};
   key.insert(key.end(), offsets.begin(), offsets.end());
   return remember(buffer, key, [&]() -> Memory {
     if (!constant(buffer)) return nullptr;

@@ -9,7 +9,7 @@ using kernel::View;
 RightOperand filters_of(const Convolution& step) {
   if (step.attributes.transposed) return right_operand(tap_matrices(step), false);
   if (has_narrow_groups(step)) return right_operand(filter_matrices(step, 1), false);
-  return right_operand(filter_matrices(step, step.attributes.groups), step.weight.sizes[1].value() % 2 == 0);
+  return right_operand(filter_matrices(step, step.attributes.groups), true);
 }
 
 // With its last two axes as one, which is then long enough to copy quickly.
@@ -59,16 +59,15 @@ View filter_matrices(const Convolution& step, int64_t groups) {
 // The input is padded once. A row of the left operand is then one window, read where it lies.
 void add_direct(Pipeline& pipeline, const Convolution& step, const Output& output) {
   Gemm gemm = {.b = filters_of(step)};
-  gemm.a = padded_input(pipeline, step, gemm.b.paired ? DType::bf16 : DType::f32);
-  const int64_t unit = gemm.b.paired ? 2 : 1;
+  gemm.a = padded_input(pipeline, step, gemm.b.has_units() ? step.x.dtype : DType::f32);
   const Sizes strides = values_of(gemm.a.strides);
 
-  Sizes pixels = {step.out.sizes[0].value()}, pixel_strides = {strides[0] / unit}, window, window_strides;
+  Sizes pixels = {step.out.sizes[0].value()}, pixel_strides = {strides[0]}, window, window_strides;
   for (size_t i = 0; i < step.attributes.windows.size(); ++i) {
     pixels.push_back(step.out.sizes[i + 2].value());
-    pixel_strides.push_back(strides[i + 1] / unit * step.attributes.windows[i].stride.value());
+    pixel_strides.push_back(strides[i + 1] * step.attributes.windows[i].stride.value());
     window.push_back(step.weight.sizes[i + 2].value());
-    window_strides.push_back(strides[i + 1] / unit * step.attributes.windows[i].dilation.value());
+    window_strides.push_back(strides[i + 1] * step.attributes.windows[i].dilation.value());
   }
   // Neighbouring pixels of a window are one run, if all their channels take part.
   if (step.attributes.groups == 1 && step.attributes.windows.back().dilation == 1) window.pop_back();
@@ -76,7 +75,7 @@ void add_direct(Pipeline& pipeline, const Convolution& step, const Output& outpu
   gemm.rows = std::ssize(gemm.row_offsets);
   gemm.taps = offsets_of(window, window_strides);
   for (int64_t group = 0; group < step.attributes.groups; ++group) {
-    gemm.batches.push_back({group * step.weight.sizes[1].value() / unit, 0, group * gemm.b.matrix.columns});
+    gemm.batches.push_back({group * step.weight.sizes[1].value(), 0, group * gemm.b.matrix.columns});
   }
   add_gemm(pipeline, std::move(gemm), output);
 }

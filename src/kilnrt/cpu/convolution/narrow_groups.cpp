@@ -180,8 +180,8 @@ View untransposed_filters(Pipeline& pipeline, const Convolution& step) {
 
 bool has_narrow_groups(const Convolution& step) {
   const auto [inputs, outputs] = group_sizes_of(step);
-  return step.attributes.groups > 1 && outputs < primitives().lanes && inputs > 0 &&
-         2 * inputs <= primitives().lanes;
+  return step.x.dtype != DType::i8 && step.attributes.groups > 1 && outputs < primitives().lanes &&
+         inputs > 0 && 2 * inputs <= primitives().lanes;
 }
 
 void add_narrow_groups(Pipeline& pipeline, const Convolution& step, const Output& output) {

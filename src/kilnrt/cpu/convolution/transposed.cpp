@@ -156,7 +156,7 @@ class TransposedOperation : public Operation {
 
   // Straight from registers.
   void add_line_by_line(const Task& task, const Run& run, int64_t column, Block block, int64_t turns) const {
-    const auto* x = static_cast<const float*>(block.a);
+    const float* x = block.a;
     block.a_pitch = turns * in_channels_;
     for (int64_t line = task.strip.first_line; line < task.strip.last_line; ++line) {
       const int64_t source = source_of(line, run.filter_line);

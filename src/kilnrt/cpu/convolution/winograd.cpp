@@ -17,7 +17,7 @@ using kernel::Convolution;
 constexpr int points = 16;  // of a transformed tile
 
 // The four corners of a transformed filter are taps of the filter itself.
-constexpr int made_points = 12;
+constexpr int made_points = 12, taps = 9;
 
 struct Geometry {
   explicit Geometry(const Convolution& step)
@@ -37,29 +37,33 @@ struct Geometry {
 // A task is a block of tiles times one panel of output channels.
 class WinogradOperation : public Operation {
  public:
-  WinogradOperation(const Convolution& step, Panels filters, const Output& output, Operations direct,
-                    int threads)
-      : x_(step.x),
+  WinogradOperation(Pipeline& pipeline, const Convolution& step, Panels filters, const Output& output)
+      : x_(pipeline.widened(channels_last(step.x))),
         shape_(step),
         inputs_(shape_.in[1]),
         filters_(std::move(filters)),
         output_(output),
-        direct_(std::move(direct)),
+
         zeros_(inputs_),
-        threads_(threads) {
+        threads_(pipeline.threads) {
     // Filters that do not stay in the cache are read once a block, so blocks must then be large.
     const int64_t most = inputs_ * shape_.out[1] <= 8192 ? 24 : std::clamp<int64_t>(16384 / inputs_, 24, 54);
     panels_ = divide_up(shape_.out[1], panel_);
     blocks_ = divide_up(shape_.tiles, most);
-    if (blocks_ * shape_.out[1] % (threads * panel_) != 0)
-      blocks_ = std::min(round_up(blocks_, threads), divide_up(shape_.tiles, 12));
+    if (blocks_ * shape_.out[1] % (threads_ * panel_) != 0)
+      blocks_ = std::min(round_up(blocks_, threads_), divide_up(shape_.tiles, 12));
     const int64_t tiles = divide_up(shape_.tiles, blocks_);
     reserve(needs.per_thread, output_.scratch_size());
     block_at_ = reserve(needs.per_thread, output_.block_size(2 * tiles));
     inputs_at_ = reserve(needs.per_thread, tiles * input_pitch_ * sizeof(float));
     sums_at_ = reserve(needs.per_thread, tiles * sum_pitch_ * sizeof(float));
-    filters_at_ = shares_filters_ ? reserve(needs.shared, panels_ * made_size_ * sizeof(float))
-                                  : reserve(needs.per_thread, made_size_ * sizeof(float));
+    if (shares_filters_) {
+      shared_filters_ = pipeline.temporary(DType::f32, {panels_ * made_size_});
+    } else {
+      filters_at_ = reserve(needs.per_thread, made_size_ * sizeof(float));
+    }
+    Pipeline rarely = pipeline.aside(direct_);
+    add_direct(rarely, step, output);
     for (const auto& operation : direct_) needs.include(operation->needs);
   }
 
@@ -74,7 +78,7 @@ class WinogradOperation : public Operation {
         const int64_t first = shape_.tiles * block / blocks_, last = shape_.tiles * (block + 1) / blocks_;
         if (std::exchange(transformed, block) != block) transform_inputs(context, scratch, first, last);
         for (int64_t input = 0; input < inputs_; input += slice_)
-          multiply(context, scratch, last - first, column, input);
+          multiply(context, scratch, last - first, slice_at(column, input, slice_));
         if (!write(context, scratch, first, last, column)) finite = false;
       });
     });
@@ -101,25 +105,37 @@ class WinogradOperation : public Operation {
     }
   }
 
-  // The weights of one tap, for a panel of outputs and a slice of the inputs.
-  std::span<const float> tap_of(const Context& context, int tap, int64_t column, int64_t input,
-                                int64_t depth) const {
-    const std::span<const char> part =
-        filters_.packed_part(context, {0, column, tap * inputs_ + input, depth});
-    return {reinterpret_cast<const float*>(part.data()), part.size() / sizeof(float)};
+  // Some inputs, for a panel of outputs.
+  struct Slice {
+    int64_t column, input, depth;
+  };
+
+  Slice slice_at(int64_t column, int64_t input, int64_t most) const {
+    return {column, input, std::min(most, inputs_ - input)};
+  }
+  Panels::Part part_of(const Slice& slice, int tap) const {
+    return {0, slice.column, tap * inputs_ + slice.input, slice.depth};
+  }
+
+  // Narrow taps are widened, and then follow the points that are `made`.
+  const float* tap_of(const Context& context, const Slice& slice, int tap, const float* made) const {
+    if (filters_.is_narrow()) return made + (made_points + tap) * made_pitch_;
+    return reinterpret_cast<const float*>(filters_.packed_part(context, part_of(slice, tap)).data());
   }
 
   float* made_filters(const Context& context, char* scratch, int64_t column) const {
     if (!shares_filters_) return reinterpret_cast<float*>(scratch + filters_at_);
-    return reinterpret_cast<float*>(context.address_of(workspace) + filters_at_) +
-           column / panel_ * made_size_;
+    return reinterpret_cast<float*>(context.address_of(shared_filters_)) + column / panel_ * made_size_;
   }
 
-  void transform_filters(const Context& context, int64_t column, int64_t input, int64_t depth,
-                         float* to) const {
-    const int64_t width = padded_width(filters_.columns_from(column));
-    simd_.transform_filters(tap_of(context, 0, column, input, depth).data(), inputs_ * width, depth * width,
-                            to, made_pitch_);
+  void transform_filters(const Context& context, const Slice& slice, float* made) const {
+    for (int tap = 0; filters_.is_narrow() && tap < taps; ++tap)
+      filters_.part(context, reinterpret_cast<char*>(made + (made_points + tap) * made_pitch_),
+                    part_of(slice, tap));
+    const float* first = tap_of(context, slice, 0, made);
+    simd_.transform_filters(first, tap_of(context, slice, 1, made) - first,
+                            slice.depth * padded_width(filters_.columns_from(slice.column)), made,
+                            made_pitch_);
   }
 
   void transform_all_filters(const Context& context) const {
@@ -128,42 +144,42 @@ class WinogradOperation : public Operation {
     parallel_for(threads_, panels_ * parts, [&](int64_t i, int /*thread*/) {
       const int64_t column = i / parts * panel_, input = i % parts * depth;
       transform_filters(
-          context, column, input, std::min(depth, inputs_ - input),
+          context, slice_at(column, input, depth),
           made_filters(context, nullptr, column) + input * padded_width(filters_.columns_from(column)));
     });
   }
 
-  // For the slice of the inputs that starts at `input`.
-  void multiply(const Context& context, char* scratch, int64_t tiles, int64_t column, int64_t input) const {
-    const int64_t depth = std::min(slice_, inputs_ - input), columns = filters_.columns_from(column);
-    float* made = made_filters(context, scratch, column);
-    if (!shares_filters_) transform_filters(context, column, input, depth, made);
-    const auto weights_of = [&](int point) -> std::span<const float> {
+  void multiply(const Context& context, char* scratch, int64_t tiles, const Slice& slice) const {
+    const int64_t columns = filters_.columns_from(slice.column);
+    float* made = made_filters(context, scratch, slice.column);
+    if (!shares_filters_) transform_filters(context, slice, made);
+    const auto weights_of = [&](int point) -> const float* {
       const int i = point / 4, j = point % 4;
-      if (i % 3 == 0 && j % 3 == 0) return tap_of(context, 2 * i + j / 3 * 2, column, input, depth);
-      return {made + (point - 1 - (point > 3) - (point > 12)) * made_pitch_,
-              static_cast<size_t>(depth * padded_width(columns))};
+      if (i % 3 == 0 && j % 3 == 0) return tap_of(context, slice, 2 * i + j / 3 * 2, made);
+      return made + (point - 1 - (point > 3) - (point > 12)) * made_pitch_;
     };
-    const int64_t next_input = input + slice_ < inputs_ ? input + slice_ : 0;
-    const int64_t next_column = next_input > 0 ? column : (column / panel_ + 1) % panels_ * panel_;
-    const auto upcoming_at = [&](int point) {
-      if (shares_filters_) return weights_of((point + 1) % points);
-      const auto tap =
-          tap_of(context, point / 2, next_column, next_input, std::min(slice_, inputs_ - next_input));
+    const Slice next = slice.input + slice_ < inputs_
+                           ? slice_at(slice.column, slice.input + slice_, slice_)
+                           : slice_at((slice.column / panel_ + 1) % panels_ * panel_, 0, slice_);
+    const auto upcoming_at = [&](int point) -> std::span<const char> {
+      if (shares_filters_)
+        return {reinterpret_cast<const char*>(weights_of((point + 1) % points)),
+                slice.depth * padded_width(columns) * sizeof(float)};
+      const std::span<const char> tap = filters_.packed_part(context, part_of(next, point / 2));
       return tap.subspan(point % 2 * tap.size() / 2, tap.size() / 2);
     };
     for (int point = 0; point < points; ++point) {
-      const std::span<const float> upcoming = upcoming_at(point);
-      simd_.multiply(
-          {.a = reinterpret_cast<float*>(scratch + inputs_at_) + point * inputs_ + input,
-           .a_pitch = input_pitch_,
-           .rows = tiles,
-           .depth = depth,
-           .columns = columns,
-           .b = weights_of(point).data(),
-           .sink = {reinterpret_cast<float*>(scratch + sums_at_) + point * panel_, sum_pitch_, input > 0},
-           .upcoming = reinterpret_cast<const char*>(upcoming.data()),
-           .upcoming_size = static_cast<int64_t>(upcoming.size_bytes())});
+      const std::span<const char> upcoming = upcoming_at(point);
+      simd_.multiply({.a = reinterpret_cast<float*>(scratch + inputs_at_) + point * inputs_ + slice.input,
+                      .a_pitch = input_pitch_,
+                      .rows = tiles,
+                      .depth = slice.depth,
+                      .columns = columns,
+                      .b = weights_of(point),
+                      .sink = {reinterpret_cast<float*>(scratch + sums_at_) + point * panel_, sum_pitch_,
+                               slice.input > 0},
+                      .upcoming = upcoming.data(),
+                      .upcoming_size = std::ssize(upcoming)});
     }
   }
 
@@ -195,26 +211,28 @@ class WinogradOperation : public Operation {
   int64_t inputs_;
   // From one tile to the next. The extra line spreads them over the sets of the cache.
   int64_t input_pitch_ = points * inputs_ + 16, sum_pitch_ = points * panel_ + 16;
+  Panels filters_;
   // Many tiles share filters that are transformed first. For a few, each task transforms a slice at a time,
   // which stays in its cache.
   bool shares_filters_ = shape_.tiles > 128;
   int64_t slice_ = shares_filters_ ? inputs_ : divide_up(inputs_, divide_up(inputs_, 128));
-  int64_t made_pitch_ = slice_ * panel_ + 16, made_size_ = made_points * made_pitch_;
-  Panels filters_;
+  int64_t made_pitch_ = slice_ * panel_ + 16,
+          made_size_ = (made_points + (filters_.is_narrow() ? taps : 0)) * made_pitch_;
+  kernel::View shared_filters_;
   Output output_;
   Operations direct_;
   std::vector<float> zeros_;
   int threads_;
   int64_t blocks_, panels_;
-  int64_t block_at_, inputs_at_, sums_at_, filters_at_;  // in working memory
+  int64_t block_at_, inputs_at_, sums_at_, filters_at_ = 0;  // in scratch memory
 };
 
 bool may_use_winograd(const Convolution& step) {
   constexpr int64_t fewest_channels = 16;
   const Shape& sizes = step.weight.sizes;
   const auto is_plain = [](const op::Window& window) { return window.stride == 1 && window.dilation == 1; };
-  return step.x.dtype == DType::f32 && step.attributes.groups == 1 && !step.attributes.transposed &&
-         sizes.size() == 4 && sizes[2] == 3 && sizes[3] == 3 &&
+  return narrow_kernel(step.x.dtype) == nullptr && step.attributes.groups == 1 &&
+         !step.attributes.transposed && sizes.size() == 4 && sizes[2] == 3 && sizes[3] == 3 &&
          std::ranges::all_of(step.attributes.windows, is_plain) &&
          provably_at_most(fewest_channels, min(sizes[0], sizes[1]));
 }
@@ -227,11 +245,7 @@ bool add_winograd(Pipeline& pipeline, const Convolution& step, const Output& out
   if (!may_use_winograd(step) || Geometry(step).tiles < fewest_tiles) return false;
   Panels filters(right_operand(filter_matrices(step, 1), false), pipeline);
   if (!filters.is_packed()) return false;
-  Operations direct;
-  Pipeline rarely = pipeline.aside(direct);
-  add_direct(rarely, step, output);
-  pipeline.add(std::make_unique<WinogradOperation>(step, std::move(filters), output, std::move(direct),
-                                                   pipeline.threads));
+  pipeline.add(std::make_unique<WinogradOperation>(pipeline, step, std::move(filters), output));
   return true;
 }
 

@@ -16,7 +16,7 @@ class GemmOperation : public Operation {
     cut_tasks(pipeline.threads);
     reserve(needs.per_thread, output_.scratch_size());
     block_at_ = reserve(needs.per_thread, output_.block_size(divide_up(gemm_.rows, blocks_)));
-    b_at_ = reserve(needs.per_thread, b_.scratch_size(slice_depth));
+    b_at_ = reserve(needs.per_thread, b_.scratch_size(slices_[0].tap_count * slices_[0].depth));
   }
 
   void run(const Context& context) override {
@@ -39,13 +39,16 @@ class GemmOperation : public Operation {
   };
 
   void cut_slices() {
-    const int64_t taps = std::ssize(gemm_.taps), depth = b_.matrix().depth / taps;
+    const int64_t taps = std::ssize(gemm_.taps), depth = gemm_.b.depth() / taps;
+    // Weights that are widened for a short block had better stay in the first-level cache.
+    const int64_t deepest =
+        b_.is_narrow() && !has_few_rows_ && gemm_.rows <= 48 ? 4096 / simd_.panel : slice_depth;
     const auto even_step = [](int64_t total, int64_t most) {
       return divide_up(total, divide_up(total, most));
     };
     if (depth == 0) return slices_.push_back({});
-    const int64_t tap_step = even_step(taps, std::max<int64_t>(slice_depth / depth, 1));
-    const int64_t step = even_step(depth, slice_depth);
+    const int64_t tap_step = even_step(taps, std::max<int64_t>(deepest / depth, 1));
+    const int64_t step = round_up(even_step(depth, deepest), 2);  // for int4
     for (int64_t tap = 0; tap < taps; tap += tap_step) {
       for (int64_t start = 0; start < depth; start += step) {
         slices_.push_back(
@@ -93,7 +96,7 @@ class GemmOperation : public Operation {
     if (task.block + 1 == blocks_) return {};
     const auto start_of = [&](int64_t block) {
       const int64_t row = std::min(gemm_.rows * block / blocks_, gemm_.rows - 1);
-      return gemm_.taps.back() + (gemm_.row_offsets.empty() ? row * gemm_.a_pitch : gemm_.row_offsets[row]);
+      return gemm_.taps.back() + gemm_.offset_of(row);
     };
     const int64_t start = start_of(task.block + 1), slices = std::ssize(slices_);
     const int64_t share = std::max<int64_t>(start_of(task.block + 2) - start, 0) / (panels_ * slices);
@@ -108,7 +111,7 @@ class GemmOperation : public Operation {
     const auto* a = reinterpret_cast<const float*>(context.address_of(gemm_.a)) + batch.a_offset;
     const Sink sink = output_.sink(context, scratch + block_at_, row, column);
 
-    Block block = {.paired = gemm_.b.paired, .a_pitch = gemm_.a_pitch};
+    Block block = {.a_pitch = gemm_.a_pitch};
     block.rows = gemm_.rows * (task.block + 1) / blocks_ - first;
     block.columns = b_.columns_from(task.column);
     if (!gemm_.row_offsets.empty()) block.row_offsets = &gemm_.row_offsets[first];
@@ -120,9 +123,13 @@ class GemmOperation : public Operation {
       block.taps = &gemm_.taps[slice.tap];
       block.tap_count = slice.tap_count;
       block.depth = slice.depth;
-      block.b = b_.part(context, scratch + b_at_, part_of(task, slice));
       block.sink = is_last ? sink : Sink{sink.c, sink.pitch};
       block.sink.accumulates = i > 0;
+      if (has_few_rows_ && block.columns == simd_.panel) {
+        simd_.multiply_few(block, b_.narrow_part(context, scratch + b_at_, part_of(task, slice)));
+        continue;
+      }
+      block.b = b_.part(context, scratch + b_at_, part_of(task, slice));
       const auto upcoming = streams_a_ ? next_rows(a, task, i)
                                        : b_.packed_part(context, is_last ? part_of(next, slices_[0])
                                                                          : part_of(task, slices_[i + 1]));
@@ -138,6 +145,7 @@ class GemmOperation : public Operation {
   Panels b_;
   Output output_;
 
+  const bool has_few_rows_ = b_.is_narrow() && gemm_.rows <= few_rows && gemm_.taps == Sizes{0};
   std::vector<Slice> slices_;
   int threads_ = 1;
   int64_t blocks_ = 0, panels_ = 0;
@@ -151,6 +159,7 @@ class GemmOperation : public Operation {
 }  // namespace
 
 void add_gemm(Pipeline& pipeline, Gemm gemm, Output output) {
+  if (gemm.a.dtype != DType::f32) return add_narrow_gemm(pipeline, std::move(gemm), std::move(output));
   pipeline.add(std::make_unique<GemmOperation>(pipeline, std::move(gemm), std::move(output)));
 }
 

@@ -6,7 +6,7 @@
 
 namespace kilnrt::cpu {
 
-// The left operand is read as Block describes, in elements of four bytes.
+// The left operand is read as Block describes.
 struct Gemm {
   // One of the independent products, and where its result starts in the matrix that Output sees.
   struct Batch {
@@ -14,16 +14,20 @@ struct Gemm {
     int64_t row, column;
   };
 
-  kernel::View a;  // for its address alone
+  kernel::View a;  // for its address and its type: float32, or one that has a NarrowKernel
   int64_t rows;    // of each batch
   int64_t a_pitch = 0;
   Sizes row_offsets = {};
   Sizes taps = {0};
   RightOperand b;
   std::vector<Batch> batches = {};  // one for each of b.offsets
+
+  int64_t offset_of(int64_t row) const { return row_offsets.empty() ? row * a_pitch : row_offsets[row]; }
 };
 
 void add_gemm(Pipeline& pipeline, Gemm gemm, Output output);
+// The part of that for a left operand that is not float32.
+void add_narrow_gemm(Pipeline& pipeline, Gemm gemm, Output output);
 
 // The right operand, if it is the same for all sizes.
 std::optional<RightOperand> fixed_operand(const kernel::Matmul& step);

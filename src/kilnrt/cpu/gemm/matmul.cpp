@@ -17,19 +17,26 @@ std::optional<View> shared_matrix(View b) {
   return b;
 }
 
-// `a` with contiguous rows, whose elements are float32 or else pairs that lie four bytes apart.
-View left_operand(Pipeline& pipeline, const View& a, bool paired) {
-  const DType dtype = paired ? DType::bf16 : DType::f32;
-  bool fits = a.dtype == dtype && (a.strides.back() == 1 || a.sizes.back() == 1);
-  for (size_t axis = 0; paired && axis + 1 < a.sizes.size(); ++axis) fits &= a.strides[axis].value() % 2 == 0;
-  return fits ? a : pipeline.copy(a, dtype);
+RightOperand operand_of(const kernel::Matmul& step, const View& b) {
+  RightOperand operand = right_operand(b, !step.has_narrow_weights());
+  operand.scale = step.scale;
+  operand.zero = step.zero;
+  operand.offset = step.offset;
+  return operand;
+}
+
+// The type that the left operand is multiplied in.
+DType left_type(const kernel::Matmul& step, const RightOperand& b) {
+  const bool stays_narrow = step.has_narrow_weights() && step.a.sizes[0].value() > few_rows &&
+                            narrow_kernel(step.a.dtype) != nullptr;
+  return b.has_units() || stays_narrow ? step.a.dtype : DType::f32;
 }
 
 }  // namespace
 
 std::optional<RightOperand> fixed_operand(const kernel::Matmul& step) {
   const std::optional<View> b = shared_matrix(step.b);
-  return b && is_static(*b) ? std::optional(right_operand(*b, true)) : std::nullopt;
+  return b && is_static(*b) ? std::optional(operand_of(step, *b)) : std::nullopt;
 }
 
 bool pack_matmul(Weights& weights, const kernel::Matmul& step) {
@@ -39,12 +46,12 @@ bool pack_matmul(Weights& weights, const kernel::Matmul& step) {
 
 void add_matmul(Pipeline& pipeline, const kernel::Matmul& step, Output output) {
   const std::optional<View> shared = shared_matrix(step.b);
-  Gemm gemm = {.b = right_operand(shared.value_or(step.b), true)};
-  const bool paired = gemm.b.paired;
-  gemm.a = left_operand(pipeline, step.a, paired);
+  Gemm gemm = {.b = operand_of(step, shared.value_or(step.b))};
+  const DType dtype = left_type(step, gemm.b);
+  const bool fits = step.a.dtype == dtype && (step.a.strides.back() == 1 || step.a.sizes.back() == 1);
+  gemm.a = fits ? step.a : pipeline.copy(step.a, dtype);
 
   Sizes sizes = values_of(gemm.a.sizes), strides = values_of(gemm.a.strides);
-  for (int64_t& stride : strides) stride /= paired ? 2 : 1;
   sizes.pop_back();
   gemm.rows = sizes.back();
   gemm.a_pitch = strides[sizes.size() - 1];

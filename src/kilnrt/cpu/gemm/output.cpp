@@ -12,7 +12,7 @@ using kernel::Node;
 using kernel::NodeId;
 using kernel::none;
 
-// The epilogue over rows and columns. It reads float32 sums from `gemm_block` and rounds them, in
+// The epilogue over rows and columns. It reads float32 or int32 sums from `gemm_block` and rounds them, in
 // place of reading `out`.
 Kernel as_matrix(const kernel::Step& step) {
   const bool is_matmul = std::holds_alternative<kernel::Matmul>(step.work);
@@ -26,7 +26,8 @@ Kernel as_matrix(const kernel::Step& step) {
   ExprMap<Expr> replacements;
   for (size_t i = 0; i < leading.size(); ++i) replacements.emplace(leading[i], index[i]);
   kernel::Emitter code;
-  const NodeId sums = code.cast(code.load(gemm_block, DType::f32, row * pitch + column, none), out.dtype);
+  const NodeId sums =
+      code.cast(code.load(gemm_block, arithmetic_type(out.dtype), row * pitch + column, none), out.dtype);
   const auto intercept = [&](const Node& load) { return load.buffer == out.buffer ? sums : none; };
   return code.finish({row, column}, {}, code.copy(kernel, replacements, intercept));
 }
@@ -39,6 +40,13 @@ NodeId sole_user(const Kernel& kernel, NodeId id) {
     users.insert(users.end(), std::ranges::count(kernel.nodes[other].args, id), other);
   }
   return users.size() == 1 ? users[0] : none;
+}
+
+// Their conversions make an epilogue long, and a narrow product is so quick that it shows.
+bool has_narrow_types(const Kernel& kernel) {
+  return std::ranges::any_of(kernel.nodes, [](const Node& node) {
+    return node.dtype != DType::f32 && node.dtype != DType::boolean;
+  });
 }
 
 }  // namespace
@@ -83,10 +91,14 @@ Output::Output(Kernel kernel) {
   if (kernel.stores.size() == 1 && store.mask == none && kernel.nodes[store.value].dtype == DType::f32) {
     target_ = rows_of(kernel, store.buffer, store.index);
   }
-  if (kernel.nodes[0].buffer == gemm_block) {
+  if (kernel.nodes[0].buffer == gemm_block && kernel.nodes[0].dtype == DType::f32) {
     const NodeId last = absorb(kernel, 0);
     if (target_ && last == store.value) return;
     kernel.nodes[last] = kernel.nodes[0];
+  }
+  if (std::optional<Chain> chain = has_narrow_types(kernel) ? Chain::of(kernel) : std::nullopt) {
+    chain_ = std::make_shared<Chain>(std::move(*chain));
+    return;
   }
   const int64_t width = std::min(panel_, kernel.axes[1].extent().value());
   const Tiling tiling = {.x = 1, .y = 0, .width = width, .height = 1024 / width};
@@ -136,7 +148,7 @@ NodeId Output::absorb(const Kernel& kernel, NodeId id) {
 
 Sink Output::sink(const Context& context, char* block, int64_t row, int64_t column) const {
   Sink sink = {reinterpret_cast<float*>(block), panel_};
-  if (!program_) sink = {target_->at(context, row, column), target_->pitch};
+  if (!has_rest()) sink = {target_->at(context, row, column), target_->pitch};
   if (target_) {
     sink.destination = target_->at(context, row, column);
     sink.destination_pitch = target_->pitch;
@@ -154,8 +166,23 @@ Sink Output::sink(const Context& context, char* block, int64_t row, int64_t colu
   return sink;
 }
 
-void Output::finish(const Context& context, char* scratch, const Sink& sink, const Box& box) const {
+void Output::finish(const Context& context, char* scratch, const Sink& sink, const Box& box,
+                    Ahead ahead) const {
+  if (chain_) {
+    primitives().run_chain({chain_->whole.data(), chain_->edge.data(), context.addresses, sink.c,
+                            box.begin[0], box.begin[1], box.end[0] - box.begin[0], box.end[1] - box.begin[1],
+                            ahead.rows, ahead.columns});
+  }
   if (program_) run_box(*program_, context, scratch, box, sink.c - box.begin[0] * panel_ - box.begin[1]);
+}
+
+void Output::drain(const Context& context, char* scratch, char* block, const Box& box, Ahead ahead) const {
+  const Sink to = sink(context, block, box.begin[0], box.begin[1]);
+  if (!has_rest() || to.bias || to.scale || to.shift || to.addend || to.clamps) {
+    primitives().drain_rows(reinterpret_cast<float*>(block), panel_, box.end[0] - box.begin[0],
+                            box.end[1] - box.begin[1], to);
+  }
+  finish(context, scratch, to, box, ahead);
 }
 
 }  // namespace kilnrt::cpu

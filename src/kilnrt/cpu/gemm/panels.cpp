@@ -3,39 +3,61 @@
 #include <cstring>
 
 namespace kilnrt::cpu {
+namespace {
+
+// Calls visit(size, panel, plain, rows, columns) with grids that cover the panel at `column`.
+template <typename Visit>
+void match_up(const Matrix& matrix, const char* panel, const char* plain, int64_t column,
+              const Visit& visit) {
+  const int64_t columns = std::min<int64_t>(primitives().panel, matrix.columns - column);
+  const int64_t unit = matrix.unit_size(), pitch = padded_width(columns) * unit;
+  const int64_t step = matrix.column_stride * matrix.size, down = matrix.depth_stride * matrix.size;
+  char *packed = const_cast<char*>(panel), *first = const_cast<char*>(plain) + column * step;
+  const int64_t whole = matrix.depth / matrix.together;
+  visit(unit, Grid{packed, pitch, unit}, Grid{first, down * matrix.together, step}, whole, columns);
+  visit(matrix.size, Grid{packed + whole * pitch, matrix.size, unit},
+        Grid{first + whole * matrix.together * down, down, step}, matrix.depth % matrix.together, columns);
+}
+
+}  // namespace
 
 int64_t padded_width(int64_t columns) { return round_up(columns, primitives().lanes); }
 
-int64_t packed_size(const Matrix& matrix) {
-  return matrix.depth * padded_width(matrix.columns) * matrix.size;
+int64_t panel_start(const Matrix& matrix, int64_t column) {
+  return column * matrix.units() * matrix.unit_size();
 }
 
-void pack_panel(const Matrix& matrix, const char* from, int64_t column, int64_t depth, char* to) {
+int64_t packed_size(const Matrix& matrix) { return panel_start(matrix, padded_width(matrix.columns)); }
+
+void pack_panel(const Matrix& matrix, const char* from, int64_t column, char* to) {
   const int64_t columns = std::min<int64_t>(primitives().panel, matrix.columns - column);
-  const int64_t pitch = padded_width(columns) * matrix.size, step = matrix.column_stride * matrix.size;
-  if (padded_width(columns) != columns) std::memset(to, 0, depth * pitch);
-  const Grid source = {const_cast<char*>(from) + column * step, matrix.depth_stride * matrix.size, step};
-  primitives().move(matrix.size, {to, pitch, matrix.size}, source, depth, columns);
+  if (padded_width(columns) != columns || matrix.depth % matrix.together != 0)
+    std::memset(to, 0, panel_start(matrix, padded_width(columns)));
+  match_up(matrix, to, from, column, primitives().move);
+}
+
+void unpack_panel(const Matrix& matrix, const char* panel, int64_t column, char* to) {
+  match_up(matrix, panel, to, column, [](int size, Grid packed, Grid plain, int64_t rows, int64_t columns) {
+    primitives().move(size, plain, packed, rows, columns);
+  });
 }
 
 void pack_panels(const Matrix& matrix, const char* from, char* to) {
-  for (int64_t column = 0; column < matrix.columns; column += primitives().panel) {
-    pack_panel(matrix, from, column, matrix.depth, to + column * matrix.depth * matrix.size);
-  }
+  for (int64_t column = 0; column < matrix.columns; column += primitives().panel)
+    pack_panel(matrix, from, column, to + panel_start(matrix, column));
 }
 
-RightOperand right_operand(const kernel::View& b, bool may_pair) {
+RightOperand right_operand(const kernel::View& b, bool may_have_units) {
   Sizes sizes = values_of(b.sizes), strides = values_of(b.strides);
   const size_t rank = sizes.size();
   const int size = size_of(b.dtype);
   Matrix matrix = {size, sizes[rank - 2], sizes[rank - 1], strides[rank - 2], strides[rank - 1]};
-  const bool paired = may_pair && b.dtype == DType::bf16 && has_bf16_products() && matrix.depth % 2 == 0 &&
-                      matrix.depth_stride == 1 && matrix.column_stride % 2 == 0;
-  if (paired) matrix = {4, matrix.depth / 2, matrix.columns, 1, matrix.column_stride / 2};
+  if (may_have_units && (matrix.depth_stride == 1 || matrix.depth <= 1) && narrow_kernel(b.dtype) != nullptr)
+    matrix.together = 4 / size;
   sizes.resize(rank - 2);
   Sizes offsets = offsets_of(sizes, strides);
   for (int64_t& offset : offsets) offset = (offset + b.offset.value()) * size;
-  return {b.buffer, b.dtype, paired, matrix, std::move(offsets)};
+  return {b.buffer, b.dtype, matrix, std::move(offsets)};
 }
 
 Panels::Panels(RightOperand operand, Pipeline& pipeline) : operand_(std::move(operand)) {
@@ -43,27 +65,45 @@ Panels::Panels(RightOperand operand, Pipeline& pipeline) : operand_(std::move(op
                                                      Weights& weights, kernel::BufferId buffer) {
     return weights.packed(buffer, matrix, offsets);
   });
-  if (matrix().size == 2) widen_ = primitives().convert(operand_.dtype, DType::f32);
+  group_ = std::max<int64_t>(operand_.depth() / (operand_.scale ? operand_.scale->sizes[0].value() : 1), 1);
 }
 
 std::span<const char> Panels::packed_part(const Context& context, const Part& part) const {
   if (!is_packed()) return {};
-  const int64_t pitch = padded_width(columns_from(part.column)) * matrix().size;
-  const int64_t panel = part.batch * packed_size(matrix()) + part.column * matrix().depth * matrix().size;
+  const int64_t pitch = padded_width(columns_from(part.column)) * matrix().size / per_element_;
+  const int64_t panel = part.batch * packed_size(matrix()) + panel_start(matrix(), part.column);
   return {context.address_of(packed_) + panel + part.row * pitch, static_cast<size_t>(part.depth * pitch)};
 }
 
+const char* Panels::stored_part(const Context& context, char* scratch, const Part& part) const {
+  if (is_packed()) return packed_part(context, part).data();
+  const char* from = context.address_of(operand_.buffer) + operand_.offsets[part.batch];
+  Matrix some = matrix();
+  some.depth = part.depth / per_element_;
+  pack_panel(some, from + part.row / per_element_ * some.depth_stride * some.size, part.column, scratch);
+  return scratch;
+}
+
+NarrowWeights Panels::narrow_part(const Context& context, char* scratch, const Part& part) const {
+  const auto start_of = [&](const std::optional<kernel::View>& view) -> const char* {
+    return view ? context.address_of(*view) + part.column * size_of(view->dtype) : nullptr;
+  };
+  return {.dtype = operand_.dtype,
+          .data = stored_part(context, scratch + part.depth * panel_ * sizeof(float), part),
+          .first = part.row,
+          .depth = part.depth,
+          .columns = columns_from(part.column),
+          .scale = start_of(operand_.scale),
+          .zero = start_of(operand_.zero),
+          .offset = start_of(operand_.offset),
+          .scale_type = operand_.scale ? operand_.scale->dtype : DType::f32,
+          .group = group_,
+          .pitch = matrix().columns};
+}
+
 const void* Panels::part(const Context& context, char* scratch, const Part& part) const {
-  const int64_t count = part.depth * padded_width(columns_from(part.column));
-  char* raw =
-      is_packed() ? const_cast<char*>(packed_part(context, part).data()) : scratch + (widen_ ? count * 4 : 0);
-  if (!is_packed()) {
-    const char* from = context.address_of(operand_.buffer) + operand_.offsets[part.batch];
-    pack_panel(matrix(), from + part.row * matrix().depth_stride * matrix().size, part.column, part.depth,
-               raw);
-  }
-  if (!widen_) return raw;
-  widen_({{scratch}, {{raw}}, 1, count});
+  if (!is_narrow()) return stored_part(context, scratch, part);
+  primitives().widen_weights(narrow_part(context, scratch, part), reinterpret_cast<float*>(scratch));
   return scratch;
 }
 

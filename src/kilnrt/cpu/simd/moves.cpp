@@ -1,51 +1,15 @@
 // Copies, transposes and conversions.
 #include "kilnrt/base/float8.h"
-#include "kilnrt/base/half.h"
-#include "kilnrt/cpu/simd/vector.h"
+#include "kilnrt/cpu/simd/types.h"
 
 namespace kilnrt::cpu::KILNRT_ISA {
 namespace {
-
-using Halves = Vector<uint16_t, lanes>;
-using Words = Vector<uint32_t>;
 
 constexpr auto same = [](auto x) { return x; };
 constexpr auto replace = [](auto /*old*/, auto given) { return given; };
 
 template <typename To>
 constexpr auto converted = [](auto x) { return convert_to<To>(x); };
-
-constexpr auto from_bf16 = [](Halves x) {
-#if KILNRT_VECTOR_BYTES == 64
-  // GCC would widen this in two halves.
-  return bits_as<Floats>(bits_as<Words>(_mm512_maskz_cvtepu16_epi32(-1, bits_as<__m256i>(x))) << 16);
-#else
-  return bits_as<Floats>(convert_to<uint32_t>(x) << 16);
-#endif
-};
-constexpr auto round_to_bf16 = [](Floats x) {
-  const auto bits = bits_as<Words>(x);
-  return bits_as<Floats>(x != x ? splat<Words>(0x7fc00000)
-                                : (bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000);
-};
-constexpr auto to_bf16 = [](Floats x) {
-  return convert_to<uint16_t>(bits_as<Words>(round_to_bf16(x)) >> 16);
-};
-
-#if KILNRT_VECTOR_BYTES == 64
-constexpr auto from_f16 = [](Halves x) -> Floats { return _mm512_maskz_cvtph_ps(-1, bits_as<__m256i>(x)); };
-constexpr auto to_f16 = [](Floats x) { return bits_as<Halves>(_mm512_maskz_cvtps_ph(-1, x, 0)); };
-#elif KILNRT_VECTOR_BYTES == 32
-constexpr auto from_f16 = [](Halves x) -> Floats { return _mm256_cvtph_ps(bits_as<__m128i>(x)); };
-constexpr auto to_f16 = [](Floats x) { return bits_as<Halves>(_mm256_cvtps_ph(x, 0)); };
-#else
-constexpr auto from_f16 = [](Halves x) {
-  return Floats{f16_to_float(x[0]), f16_to_float(x[1]), f16_to_float(x[2]), f16_to_float(x[3])};
-};
-constexpr auto to_f16 = [](Floats x) {
-  return Halves{float_to_f16(x[0]), float_to_f16(x[1]), float_to_f16(x[2]), float_to_f16(x[3])};
-};
-#endif
 
 template <int digits>
 constexpr auto from_float8 =
@@ -74,7 +38,7 @@ Primitive convert_held(DType to) {
 // Squares of elements, turned over in registers. The rows of `from` are adjacent.
 template <typename T>
 void transpose(Grid to, Grid from, int64_t rows, int64_t columns) {
-  constexpr int side = sizeof(T) == 8 ? lanes / 2 : lanes;
+  constexpr int side = sizeof(T) == 1 ? 16 : lanes;
   using V = Vector<T, side>;
   for (int64_t column = 0; column < columns; column += side) {
     for (int64_t row = 0; row < rows; row += side) {
@@ -183,7 +147,7 @@ void move_typed(Grid to, Grid from, int64_t rows, int64_t columns) {
     return;
   }
 
-  if constexpr (size == 2 || size == 4) {
+  if constexpr (size <= 4) {
     if (rows > 2 && columns > 2 && to.step == size && from.pitch == size) {
       return transpose<T>(to, from, rows, columns);
     }
@@ -203,7 +167,7 @@ Primitive find_convert(DType from, DType to) {
     case DType::boolean:
     case DType::u8:
     case DType::i8:
-      return conversion<uint8_t, int32_t>;
+      return map_vectors<low_bytes, 1, uint8_t, int32_t>;
     case DType::i16:
     case DType::u16:
       return conversion<int16_t, int32_t>;
@@ -223,9 +187,9 @@ Primitive find_convert(DType from, DType to) {
   switch (from) {
     case DType::boolean:
     case DType::u8:
-      return conversion<int32_t, uint8_t>;
+      return map_vectors<extended<Vector<uint8_t, lanes>>, 1, int32_t, uint8_t>;
     case DType::i8:
-      return conversion<int32_t, int8_t>;
+      return map_vectors<extended<Vector<int8_t, lanes>>, 1, int32_t, int8_t>;
     case DType::i16:
       return conversion<int32_t, int16_t>;
     case DType::u16:

@@ -10,18 +10,6 @@ struct Prefetch {
   int64_t step;
 };
 
-// `sum` plus the element of a row at `a`, times a vector of a panel's row.
-template <bool Paired>
-KILNRT_INLINE Floats step(Floats sum, const float* a, Floats weights) {
-#ifdef __AVX512BF16__
-  if constexpr (Paired) {
-    return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(splat<Ints>(load<int32_t>(a))),
-                            bits_as<__m512bh>(weights));
-  }
-#endif
-  return multiply_add(splat<Floats>(*a), weights, sum);
-}
-
 template <int Rows, int Vectors>
 KILNRT_INLINE void fetch(const float* from, int64_t pitch) {
 #pragma GCC unroll 8
@@ -32,14 +20,13 @@ KILNRT_INLINE void fetch(const float* from, int64_t pitch) {
 }
 
 // `Rows` rows of the block from `first` on, summed in registers.
-template <bool Paired, int Rows, int Vectors>
+template <int Rows, int Vectors>
 void multiply_strip(const Block& block, int64_t first, Prefetch& prefetch) {
   Floats sums[Rows][Vectors];
   const float* rows[Rows];
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i) {
-    rows[i] = static_cast<const float*>(block.a) +
-              (block.row_offsets ? block.row_offsets[first + i] : (first + i) * block.a_pitch);
+    rows[i] = block.a + (block.row_offsets ? block.row_offsets[first + i] : (first + i) * block.a_pitch);
 #pragma GCC unroll 4
     for (int j = 0; j < Vectors; ++j) sums[i][j] = Floats{};
   }
@@ -63,7 +50,8 @@ void multiply_strip(const Block& block, int64_t first, Prefetch& prefetch) {
 #pragma GCC unroll 8
       for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
-        for (int j = 0; j < Vectors; ++j) sums[i][j] = step<Paired>(sums[i][j], rows[i] + k, weights[j]);
+        for (int j = 0; j < Vectors; ++j)
+          sums[i][j] = multiply_add(splat<Floats>(rows[i][k]), weights[j], sums[i][j]);
       }
     }
   }
@@ -74,16 +62,16 @@ void multiply_strip(const Block& block, int64_t first, Prefetch& prefetch) {
 
 using Strip = void (*)(const Block&, int64_t, Prefetch&);
 
-template <bool Paired, int Vectors, int... I>
+template <int Vectors, int... I>
 Strip find_strip(int64_t rows, std::integer_sequence<int, I...>) {
-  static constexpr Strip strips[] = {multiply_strip<Paired, I + 1, Vectors>...};
+  static constexpr Strip strips[] = {multiply_strip<I + 1, Vectors>...};
   return strips[rows - 1];
 }
 
-template <bool Paired, int Vectors = panel_vectors>
+template <int Vectors = panel_vectors>
 void multiply_panel(const Block& block) {
   if constexpr (Vectors > 1) {
-    if (block.columns <= int64_t{Vectors - 1} * lanes) return multiply_panel<Paired, Vectors - 1>(block);
+    if (block.columns <= int64_t{Vectors - 1} * lanes) return multiply_panel<Vectors - 1>(block);
   }
   const int64_t strips = (block.rows + strip_rows - 1) / strip_rows;
   const int64_t steps = strips * block.tap_count * block.depth;
@@ -95,19 +83,14 @@ void multiply_panel(const Block& block) {
   const int64_t height = block.rows / strips, taller = block.rows % strips;
   for (int64_t strip = 0, first = 0; strip < strips; ++strip) {
     const int64_t rows = height + (strip < taller);
-    find_strip<Paired, Vectors>(rows, lane_list<strip_rows>)(block, first, prefetch);
+    find_strip<Vectors>(rows, lane_list<strip_rows>)(block, first, prefetch);
     first += rows;
   }
 }
 
 }  // namespace
 
-void multiply(const Block& block) {
-#ifdef __AVX512BF16__
-  if (block.paired) return multiply_panel<true>(block);
-#endif
-  multiply_panel<false>(block);
-}
+void multiply(const Block& block) { multiply_panel(block); }
 
 void drain_rows(const float* sums, int64_t pitch, int64_t rows, int64_t columns, const Sink& given) {
   const Sink sink = given;  // a copy, which no store can change

@@ -4,7 +4,8 @@
 
 #include <cstdint>
 
-#include "kilnrt/network/functions.h"
+#include "kilnrt/cpu/simd/links.h"
+#include "kilnrt/cpu/simd/narrow.h"
 
 namespace kilnrt::cpu {
 
@@ -55,8 +56,7 @@ struct Sink {
 // The product a * b, where b is one packed panel. A row of `a` is made of `tap_count` runs of
 // `depth` elements: a convolution has a run for each part of its window, a plain product has one.
 struct Block {
-  bool paired = false;  // an element is two bfloat16, not a float32; see has_bf16_products
-  const void* a;
+  const float* a;
   const int64_t* row_offsets = nullptr;  // in elements; without them, rows are `a_pitch` apart
   int64_t a_pitch = 0;
   const int64_t* taps = nullptr;  // where each run starts, from the start of its row
@@ -120,6 +120,15 @@ struct Primitives {
   Merge (*merge)(Fn fn);           // null unless it is add or max
   Gather (*gather)(const Fn* fn);  // without a function it copies; null if there is no fast way
   void (*multiply)(const Block& block);
+  // The same for a few rows of one run, and a whole panel of `weights` in place of `b`.
+  void (*multiply_few)(const Block& block, const NarrowWeights& weights);
+  void (*widen_weights)(const NarrowWeights& weights, float* to);
+  // Rounds a part of a panel to bfloat16, in units.
+  void (*pair_rows)(const float* from, int64_t rows, int64_t width, void* to);
+  const NarrowKernel* (*narrow_kernel)(DType dtype, Extension extension);
+  LinkCode (*link)(const LinkKind& kind, bool whole);  // null if there is none
+  void (*join_links)(Link* whole, int64_t count);      // makes one of each common run
+  void (*run_chain)(const ChainCall& call);
   void (*sweep)(const Sweep& sweep);
   void (*sweep_groups)(const Sweep& sweep, const Groups& groups, const GroupVector& vector);
   // Sends sums that lie in memory, in rows `pitch` elements apart, to a sink.
@@ -136,8 +145,9 @@ struct Primitives {
   float (*exponentiate)(float* row, int64_t count, float scale, const float* mask, const Fill* fill);
 };
 
-// The environment variable KILNRT_CPU_ISA (baseline, avx2 or avx512) sets an upper limit.
+// The environment variable KILNRT_CPU_ISA (baseline, avx2, avx512 or amx) sets an upper limit.
 const Primitives& primitives();
-bool has_bf16_products();
+// The best for operands of this type. Null if they are better widened.
+const NarrowKernel* narrow_kernel(DType dtype);
 
 }  // namespace kilnrt::cpu
