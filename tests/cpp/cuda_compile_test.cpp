@@ -5,7 +5,7 @@
 
 #include "kilnrt/cuda/codegen/compiler.h"
 #include "kilnrt/cuda/tuning/selection.h"
-#include "kilnrt/network/builder.h"
+#include "kilnrt/network/quantized.h"
 
 namespace kilnrt::cuda {
 namespace {
@@ -20,7 +20,9 @@ void expect_compiles(Network& network, Value output, const std::set<std::string>
                      const SymbolValues& sizes = {}, const Gpu& gpu = {}) {
   setenv("KILNRT_CUDA_PATH", KILNRT_NVRTC_FOLDER, 0);
   network.outputs = {output};
-  const Plan plan = make_plan(network, gpu_target());
+  kernel::Target target = gpu_target();
+  target.multiplies_narrow = [](const Layer& /*layer*/) { return true; };
+  const Plan plan = make_plan(network, target);
   const Setting setting{plan.buffers, sizes, gpu, {}, true};
   std::map<std::string, Tactic> tactics;
   for (const kernel::Step& step : std::get<stage::Segment>(plan.stages.at(0)).steps) {
@@ -59,6 +61,15 @@ TEST(CudaCompiles, Float32MatmulInTerms) {
   const Value x = input(network, "x", {DType::f32, {4096, 200}});
   const Value y = matmul(x, weights(network, DType::f32, {200, 512}), weights(network, DType::f32, {512}));
   expect_compiles(network, map(Fn::erf, y), {"128x128 shared in terms"});
+}
+
+TEST(CudaCompiles, NarrowMatmul) {
+  for (const DType dtype : {DType::i8, DType::f8e4m3}) {
+    Network network;
+    const Value y =
+        narrow_matmul(input(network, "x", {dtype, {4096, 1024}}), weights(network, dtype, {1024, 768}));
+    expect_compiles(network, cast(y, DType::f16), {"128x192 shared paired"});
+  }
 }
 
 TEST(CudaCompiles, ConvolutionOfVolumes) {

@@ -12,12 +12,10 @@ from harness import Call, torch_device
 
 
 @pytest.fixture
-def in_terms(monkeypatch, capfd):
-    monkeypatch.setenv("KILNRT_PREFER", "in terms")
-    monkeypatch.setenv("KILNRT_LOG_TUNING", "1")
+def in_terms(prefer, monkeypatch):
+    prefer("in terms")
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
-    yield lambda x, w: kilnrt.compile(Call(F.linear), [x, w])(x, w)
-    assert "| preferred" in capfd.readouterr().err
+    return lambda x, w: kilnrt.compile(Call(F.linear), [x, w])(x, w)
 
 
 def spread(*shape, decades):
@@ -53,6 +51,67 @@ def test_float32_in_terms_keeps_exact_results_and_special_values(in_terms):
     torch.testing.assert_close(got[:, :256], want[:, :256], rtol=0, atol=1e-39, equal_nan=True)
     for kind in (torch.isnan, torch.isposinf, torch.isneginf):
         assert torch.equal(kind(got), kind(want))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["64x48 single", "128x256 shared paired", "128x128 ping-pong"])
+def test_int8_products_are_exact(prefer, kind):
+    prefer(kind)
+    x, w = (torch.randint(-128, 128, (n, 1040), device="cuda", dtype=torch.int8) for n in (9001, 784))
+    model = Call(lambda x, w: torch._int_mm(x, w.T) + 1)
+    assert torch.equal(kilnrt.compile(model, [x, w])(x, w), (x.double() @ w.double().T).int() + 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "rows"), [("split 2", 40), ("128x192 shared paired", 9001), ("ping-pong", 9001)]
+)
+def test_float8_products_are_as_accurate_as_eagers(prefer, kind, rows):
+    prefer(kind)
+    x, w = (torch.rand(n, 4112, device="cuda").to(torch.float8_e4m3fn) for n in (rows, 784))
+    one = torch.ones((), device="cuda")
+    model = Call(lambda x, w, one: torch._scaled_mm(x, w.T, one, one, out_dtype=torch.float32))
+    want = x.double() @ w.double().T
+    assert (kilnrt.compile(model, [x, w, one])(x, w, one) - want).norm() <= 2 * (
+        model(x, w, one) - want
+    ).norm()
+
+
+class Int8Convolution(nn.Module):
+    def __init__(self, shape, **options):
+        super().__init__()
+        self.options = options
+        self.register_buffer("weight", torch.randint(-127, 128, shape, dtype=torch.int8))
+
+    def forward(self, x):
+        def dequantize(q):
+            return torch.ops.quantized_decomposed.dequantize_per_tensor(q, 0.5, 0, -128, 127, torch.int8)
+
+        return F.conv2d(dequantize(x), dequantize(self.weight), **self.options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "shape", "options"),
+    [
+        ("sliding", (40, 48, 3, 3), {"padding": 1}),
+        ("wgmma", (64, 16, 3, 2), {"stride": 2}),
+        ("wgmma", (24, 272, 1, 1), {}),
+    ],
+    ids=str,
+)
+def test_int8_convolutions_are_exact(prefer, kind, shape, options):
+    import torch.ao.quantization.fx._decomposed
+
+    prefer(kind)
+    model, x = (
+        Int8Convolution(shape, **options),
+        torch.randint(-128, 128, (3, shape[1], 19, 23), dtype=torch.int8),
+    )
+    want = F.conv2d(x.double(), model.weight.double(), **options) / 4
+    fast = kilnrt.compile(model.cuda(), [x.cuda()])
+    assert "int32" in fast.describe("plan")
+    assert torch.equal(fast(x.cuda()).cpu().double(), want)
 
 
 class Gated(nn.Module):

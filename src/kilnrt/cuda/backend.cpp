@@ -4,6 +4,7 @@
 
 #include "kilnrt/cuda/driver/allocator.h"
 #include "kilnrt/cuda/driver/kernels.h"
+#include "kilnrt/cuda/kernels/generators.h"
 #include "kilnrt/cuda/launch/launcher.h"
 #include "kilnrt/cuda/libraries/libraries.h"
 #include "kilnrt/cuda/tuning/gpu_bench.h"
@@ -59,7 +60,7 @@ class GpuBackend final : public Backend {
   kernel::Target target() const override {
     kernel::Target target = gpu_target();
     target.multiplies_narrow = [gpu = device_.gpu()](const Layer& layer) {
-      return suits_cublas_narrow(layer, gpu);
+      return suits_cublas_narrow(layer, gpu) || suits_narrow_convolution(layer, gpu);
     };
     return target;
   }

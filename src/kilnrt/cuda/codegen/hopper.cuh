@@ -126,6 +126,7 @@ DEVICE void wgmma_wait() {
 
 // Keeps the compiler from moving uses of a register across the asynchronous products.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+DEVICE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
 DEVICE void pin(unsigned& x) { asm volatile("" : "+r"(x)::"memory"); }
 
 template <typename T, int N>

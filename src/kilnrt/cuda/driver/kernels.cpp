@@ -46,8 +46,9 @@ std::array<T, 5> as_array(const std::vector<int64_t>& values) {
 
 void encode(CUtensorMap& encoded, const TensorMap& map, const SizedMap& sized, void* buffer) {
   const int bytes = size_of(map.dtype);
-  const CUtensorMapDataType type =
-      bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const CUtensorMapDataType type = bytes == 4   ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                   : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                : CU_TENSOR_MAP_DATA_TYPE_UINT8;
   const auto rank = static_cast<cuuint32_t>(sized.sizes.size());
   void* address = static_cast<char*>(buffer) + sized.offset * bytes;
   const auto sizes = as_array<cuuint64_t>(sized.sizes);

@@ -19,6 +19,8 @@ Candidates depthwise_candidates(const kernel::Step& step, const Setting& setting
 
 // Matmul and convolution on Hopper's tensor cores. There are none for a step that does not suit them.
 Candidates gemm_candidates(const kernel::Step& step, const Setting& setting);
+// Whether they take an int8 convolution.
+bool suits_narrow_convolution(const Layer& layer, const Gpu& gpu);
 
 bool suits_attention_kernel(const Layer& layer);
 // For half types, on tensor cores.

@@ -65,6 +65,7 @@ Candidates library_candidates(const kernel::Step& step, const Setting& setting) 
   const auto* matmul = std::get_if<kernel::Matmul>(&step.work);
   if (setting(has_terms(step)) == 0) return {{"empty GEMM", [&] { return bias_alone(step, setting); }}};
 
+  if (!matmul && size_of(views_of(step).front().dtype) == 1) return {};
   auto simple = as_simple_epilogue(step);
   // With narrow operands, a library neither adds nor clamps as an epilogue does.
   if (matmul && size_of(matmul->a.dtype) == 1) simple.reset();

@@ -82,8 +82,10 @@ int64_t band_of(const Gemm& p, int64_t tile) {
 Launch write(const kernel::Step& step, const Gemm& p, const GemmTiling& t, const Setting& setting) {
   Source source(setting);
   const DType result = result_of(step)->dtype;
-  source.line("using Element = ", stored_type(p.a.dtype), ";\nusing Result = ", stored_type(result), ";");
-  int width = 16 / size_of(result);
+  source.line("using Element = ", stored_type(p.a.dtype), ";\nusing Result = ", stored_type(result),
+              ";\nusing Sum = ", held_type(result), ";");
+  // What follows a narrow product is mostly narrower than its sums.
+  int width = size_of(p.a.dtype) == 1 ? 8 : 16 / size_of(result);
   while (p.columns.value() % width != 0) width /= 2;
   const bool constant =
       p.terms == 1 && setting.is_constant(p.b.buffer) && (!p.bias || setting.is_constant(p.bias->buffer));
@@ -96,6 +98,7 @@ Launch write(const kernel::Step& step, const Gemm& p, const GemmTiling& t, const
       {"CHANNELS", p.channels},
       {"GROUPS", p.groups},
       {"TERMS", p.terms},
+      {"PROMOTES", p.promotes()},
       {"WINDOW_AXES", p.window_axes},
       {"HAS_BIAS", p.bias.has_value()},
       {"TILE_M", t.tile_m},
@@ -163,6 +166,7 @@ Candidates gemm_candidates(const kernel::Step& step, const Setting& setting) {
                       .element_bytes = size_of(p->a.dtype),
                       .result_bytes = size_of(result_of(step)->dtype),
                       .terms = p->terms,
+                      .promotes = p->promotes(),
                       .epilogue_cost = epilogue_cost(step),
                       .rows_vary = !p->rows.is_constant(),
                       .has_windows = p->window_axes > 0,

@@ -53,10 +53,10 @@ DEVICE void run_tiles(const Params& p, Shared shared, char* exchange, int warpgr
       let_next_kernel_start();
     }
     Patch<16, CHUNK, 32> next;
-    if (TERMS == 1) next.fetch(p, corner(0));
+    if (!PROMOTES) next.fetch(p, corner(0));
     if (PING_PONG) barrier_wait(shared.turn(warpgroup), (round / 2 + warpgroup + 1) % 2);
     accumulate(sums, shared, warpgroup, round * STEPS, STEPS);
-    if (TERMS > 1) next.fetch(p, corner(0));  // there were no registers for it until now
+    if (PROMOTES) next.fetch(p, corner(0));  // there were no registers for it until now
 #pragma unroll 1
     for (int chunk = 0; chunk < SLABS * CHUNKS; ++chunk) {
       __syncwarp();
@@ -78,6 +78,7 @@ DEVICE void run_tiles(const Params& p, Shared shared, char* exchange, int warpgr
   }
 }
 
+#if SPLIT > 1
 // Each block of the cluster is sent everyone's sums for its share of the rows, and finishes those.
 DEVICE void run_split_tile(const Params& p, Shared shared, char* exchange, int warpgroup, int steps) {
   constexpr int SHARE = (TILE_M + SPLIT - 1) / SPLIT;
@@ -123,6 +124,8 @@ DEVICE void run_split_tile(const Params& p, Shared shared, char* exchange, int w
   };
   patch.finish(p, corner, total, height);
 }
+
+#endif
 
 #if FINISHERS > 0
 // The warpgroups leave each whole tile in shared memory and go on to the next. Other warps finish it

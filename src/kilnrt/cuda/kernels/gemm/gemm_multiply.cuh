@@ -49,16 +49,18 @@ DEVICE void multiply_tiles(Sums& sums, unsigned a_address, unsigned b_address) {
 
 // `position` counts the stages that the block has used before.
 //
+// Tensor cores truncate their sums, so with PROMOTES the leading product leaves them after every stage.
 // With TERMS, float32 operands come as three bfloat16 terms each, largest first, and the six products that
-// float32 can tell are summed. Tensor cores truncate their sums, so the leading product leaves them after
-// every stage. It alone decides where infinities and NaN go, since the other terms may be zero.
+// float32 can tell are summed. The leading one alone decides where infinities and NaN go, since the other
+// terms may be zero.
 DEVICE void accumulate(Sums& sums, Shared shared, int warpgroup, unsigned position, int steps) {
   const int own_rows = PING_PONG ? 0 : warpgroup * SLABS * 64 * ROW_BYTES;
   Ring ring{(int)(position % STAGES), (int)(position / STAGES % 2)};
   int previous = 0;
   Sums leading = {}, rest = {};
   pin_all(sums);
-  if (TERMS > 1) pin_all(leading), pin_all(rest);
+  if (PROMOTES) pin_all(leading);
+  if (TERMS > 1) pin_all(rest);
   int step = 0;
   // If the loop could be skipped, the compiler would wait for each product before it issued the next.
 #pragma unroll 1
@@ -67,7 +69,7 @@ DEVICE void accumulate(Sums& sums, Shared shared, int warpgroup, unsigned positi
     const unsigned a = shared.stage(ring.slot) + own_rows;
     const unsigned b = shared.weights(ring.slot);
     wgmma_fence();
-    multiply_tiles(TERMS > 1 ? leading : sums, a, b);
+    multiply_tiles(PROMOTES ? leading : sums, a, b);
     wgmma_commit();
     if (TERMS > 1) {
 #pragma unroll
@@ -77,9 +79,10 @@ DEVICE void accumulate(Sums& sums, Shared shared, int warpgroup, unsigned positi
       }
       wgmma_commit();
     }
-    wgmma_wait<1>();
-    if (step > 0) release(shared, previous);
-    if (TERMS > 1) {
+    constexpr bool drains = PROMOTES && TERMS == 1;
+    wgmma_wait<drains ? 0 : 1>();
+    if (drains ? step + 1 < steps : step > 0) release(shared, drains ? ring.slot : previous);
+    if (PROMOTES) {
       pin_all(leading);
       for_each_sum([&](int slab, int i) { sums[slab][i] += leading[slab][i], leading[slab][i] = 0; });
       pin_all(leading);
@@ -93,6 +96,7 @@ DEVICE void accumulate(Sums& sums, Shared shared, int warpgroup, unsigned positi
   pin_all(sums);
   if (TERMS > 1) {
     pin_all(rest);
-    for_each_sum([&](int slab, int i) { sums[slab][i] += isfinite(rest[slab][i]) ? rest[slab][i] : 0; });
+    for_each_sum(
+        [&](int slab, int i) { sums[slab][i] += isfinite((float)rest[slab][i]) ? rest[slab][i] : 0; });
   }
 }

@@ -16,7 +16,7 @@ constexpr int TAP_STEPS = (CHANNELS + TILE_K - 1) / TILE_K;
 constexpr int STEPS = TAPS_Z * TAPS_Y * TAPS_X / SLIDE * TAP_STEPS;
 constexpr int TILES_N = (COLUMNS + TILE_N - 1) / TILE_N;
 
-using Sums = float[SLABS][TILE_N / 2];
+using Sums = Sum[SLABS][TILE_N / 2];
 
 struct Shared {
   unsigned base;

@@ -2,6 +2,7 @@
 
 #include <cfloat>
 
+#include "kilnrt/cuda/kernels/generators.h"
 #include "kilnrt/kernel/emitter.h"
 
 namespace kilnrt::cuda {
@@ -64,7 +65,7 @@ std::optional<Gemm> describe_in_terms(const kernel::Matmul& m, const Setting& se
 
 std::optional<Gemm> describe(const kernel::Matmul& m, const Setting& setting) {
   if (m.a.sizes.size() != 2 || m.b.strides[0] != 1 || m.a.strides[1] != 1) return std::nullopt;
-  if (m.out.dtype != m.a.dtype) return std::nullopt;
+  if (m.b.dtype != m.a.dtype || (m.out.dtype != m.a.dtype && size_of(m.a.dtype) > 1)) return std::nullopt;
   if (m.a.dtype == DType::f32 && !setting.options.tf32_matmul) return describe_in_terms(m, setting);
   const Expr& depth = m.a.sizes[1];
   return Gemm{m.a,
@@ -75,6 +76,14 @@ std::optional<Gemm> describe(const kernel::Matmul& m, const Setting& setting) {
               depth,
               m.a.sizes[0] == 1 ? depth : m.a.strides[0],
               m.b.sizes[1] == 1 ? depth : m.b.strides[1]};
+}
+
+// TMA has so many bits for the corners of windows.
+int64_t reach_of(size_t axes) { return axes == 3 ? 16 : 128; }
+
+bool suits_tma(const op::Window& w, int64_t reach) {
+  return is_static({w.size, w.before}) && w.stride.value() <= 8 && std::abs(w.before.value()) < reach &&
+         ((w.size - 1) * w.dilation).value() < reach;
 }
 
 std::optional<Gemm> describe(const kernel::Convolution& c, const Setting& setting) {
@@ -93,12 +102,10 @@ std::optional<Gemm> describe(const kernel::Convolution& c, const Setting& settin
   p.b_pitch = p.channels * p.taps();
   p.groups = c.attributes.groups;
   const int axes = c.attributes.windows.size() == 3 ? 3 : 2;
-  const int64_t reach = axes == 3 ? 16 : 128;  // TMA has so many bits for a corner
+  const int64_t reach = reach_of(axes);
   for (const auto& [w, in, out] :
        {std::tie(g.z, g.in_z, g.out_z), std::tie(g.y, g.in_y, g.out_y), std::tie(g.x, g.in_x, g.out_x)}) {
-    if (!is_static({w.size, w.before}) || w.stride.value() > 8 || std::abs(w.before.value()) >= reach ||
-        ((w.size - 1) * w.dilation).value() >= reach)
-      return std::nullopt;
+    if (!suits_tma(w, reach)) return std::nullopt;
     const Expr corner = upper_corner(w, in, out);
     p.conditions.push_back(min(less(-reach, corner), less(corner, reach)));
     if (w != op::Window{} || in != out) p.window_axes = axes;
@@ -112,11 +119,30 @@ Expr upper_corner(const op::Window& window, const Expr& in, const Expr& out) {
   return (out - 1) * window.stride - window.before + 1 - in;
 }
 
+bool suits_narrow_convolution(const Layer& layer, const Gpu& gpu) {
+  const auto* c = std::get_if<op::Convolution>(&layer.op);
+  if (!c || gpu.architecture != 90 || c->groups != 1 || c->windows.size() > 3 ||
+      layer.inputs[0].dtype() != DType::i8)
+    return false;
+  const Shape& weight = layer.inputs[1].shape();
+  if (!is_static(weight) || mod(weight[1], 16) != 0) return false;
+  // No library stands behind the kernel here, so its conditions must hold at every size.
+  for (size_t i = 0; i < c->windows.size(); ++i) {
+    const op::Window& w = c->windows[i];
+    const int64_t reach = reach_of(c->windows.size());
+    const Expr symmetric =
+        floordiv(layer.inputs[0].shape()[i + 2] + 2 * w.before - (w.size - 1) * w.dilation - 1, w.stride) + 1;
+    if (!suits_tma(w, reach - w.stride.value()) || w.before.value() < 0 ||
+        symmetric != layer.type.shape[i + 2])
+      return false;
+  }
+  return true;
+}
+
 std::optional<Gemm> as_gemm(const kernel::Step& step, const Setting& setting) {
   const auto* matmul = std::get_if<kernel::Matmul>(&step.work);
   auto p = matmul ? describe(*matmul, setting) : describe(std::get<kernel::Convolution>(step.work), setting);
-  if (!p || (p->a.dtype != DType::f32 && !is_half(p->a.dtype)) || !is_static({p->columns, p->channels}))
-    return std::nullopt;
+  if (!p || size_of(p->a.dtype) > 4 || !is_static({p->columns, p->channels})) return std::nullopt;
   p->conditions.push_back(min(less(p->rows, INT32_MAX / 2), less(0, count_of(p->a.sizes))));
   for (const Expr& elements : {p->channels, p->a.offset, p->a_pitch, p->b.offset, p->b_pitch})
     p->conditions.push_back(equal(mod(elements * size_of(p->a.dtype), 16), 0));

@@ -21,6 +21,8 @@ struct Gemm {
   std::vector<kernel::Kernel> preparation = {};
   Expr workspace_bytes = 0;
 
+  // Whether sums are to leave the tensor cores often. Those of float8 keep only 14 bits there.
+  bool promotes() const { return terms > 1 || is_float8(a.dtype); }
   Expr taps() const { return geometry.z.size * geometry.y.size * geometry.x.size; }
 };
 

@@ -41,13 +41,16 @@ bool complete(GemmTiling& t, const GemmSize& size, const Gpu& gpu) {
   t.loaded_rows = t.tile_m + (t.slide > 1 ? static_cast<int>(divide_up(size.halo, 8)) * 8 : 0);
   const int64_t steps = steps_of(t, size);
   const int64_t tiles = tiles_of(t, size);
-  const int sums =
-      t.tile_m * t.tile_n / (ping_pong ? 128 : 128 * t.warpgroups) * size.terms;  // registers a thread
+  const int sums = t.tile_m * t.tile_n / (ping_pong ? 128 : 128 * t.warpgroups) *
+                   (size.terms > 1  ? 3
+                    : size.promotes ? 2
+                                    : 1);  // registers a thread
   const bool trades_registers = t.warpgroups == 2 && t.residents == 1 && sums > 64;
   t.threads = has_finishers ? 512 : trades_registers ? 384 : 128 * t.warpgroups + 32;
   const int registers =
       trades_registers ? 232 : 512 / static_cast<int>(divide_up(t.threads / 32 * int64_t{t.residents}, 4));
-  if (sums + (size.terms > 1 ? 40 : 56) > registers || steps < 2 * t.split - 1) return false;
+  if (sums + (size.promotes ? 40 : 56) > registers || steps < 2 * t.split - 1) return false;
+  if (t.split > 1 && size.element_bytes == 1 && !size.promotes) return false;  // a cluster exchanges floats
   if (has_finishers && (t.residents > 1 || size.result_bytes != 2 || sums < 64)) return false;
   // A cluster must lie within one group of SMs, which leaves some of each group unused.
   const int64_t usable = gpu.sms - (t.split > 2 ? 2 * t.split : 0);
