@@ -4,6 +4,7 @@
 #include <set>
 
 #include "kilnrt/cuda/codegen/compiler.h"
+#include "kilnrt/cuda/kernels/generators.h"
 #include "kilnrt/cuda/tuning/selection.h"
 #include "kilnrt/network/quantized.h"
 
@@ -22,6 +23,7 @@ void expect_compiles(Network& network, Value output, const std::set<std::string>
   network.outputs = {output};
   kernel::Target target = gpu_target();
   target.multiplies_narrow = [](const Layer& /*layer*/) { return true; };
+  target.reads_narrow_weights = [&](const kernel::Matmul& step) { return suits_narrow_weights(step, gpu); };
   const Plan plan = make_plan(network, target);
   const Setting setting{plan.buffers, sizes, gpu, {}, true};
   std::map<std::string, Tactic> tactics;
@@ -70,6 +72,21 @@ TEST(CudaCompiles, NarrowMatmul) {
         narrow_matmul(input(network, "x", {dtype, {4096, 1024}}), weights(network, dtype, {1024, 768}));
     expect_compiles(network, cast(y, DType::f16), {"128x192 shared paired"});
   }
+}
+
+TEST(CudaCompiles, FewRows) {
+  for (const DType dtype : {DType::i8, DType::f8e4m3}) {
+    Network network;
+    const Value y = narrow_matmul(input(network, "x", {dtype, {3, 1024}}), weights(network, dtype, {1024, 768}));
+    expect_compiles(network, cast(y, DType::f16), {"few rows"}, {}, {.architecture = 89});
+  }
+}
+
+TEST(CudaCompiles, NarrowWeightsForManyRows) {
+  Network network;
+  const Value w = dequantize(weights(network, DType::u8, {768, 512}), weights(network, DType::bf16, {768, 8}), {},
+                             DType::bf16, true);
+  expect_compiles(network, matmul(input(network, "x", {DType::bf16, {64, 1024}}), transpose(w, 0, 1)), {"64x64"});
 }
 
 TEST(CudaCompiles, ConvolutionOfVolumes) {

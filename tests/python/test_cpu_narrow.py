@@ -1,59 +1,17 @@
-"""The CPU's kernels for narrow types, at sizes where units, tiles, strips, panels and groups end unevenly.
-
-Operands are small whole numbers and scales are powers of two, so every sum is exact.
-"""
+"""The CPU's kernels for narrow types, at sizes where units, tiles, strips, panels and groups end unevenly."""
 
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.ao.quantization.fx import _decomposed  # noqa: F401  (registers the operators)
 
-import kilnrt
-import kilnrt.pytorch.quantization.operators
+from exact_products import check_exactly, levels, powers, weight_only
 from harness import assert_matches_eager
 
 decomposed = torch.ops.quantized_decomposed
 ROWS, COLUMNS = [1, 2, 3, 4, 5, 17, 33, 70, 300], [1, 16, 40, 64, 150]
-
-
-class Each(nn.Module):
-    """Cases are (function, input, constants...)."""
-
-    def __init__(self, cases):
-        super().__init__()
-        self.cases = [(case[0], len(case) - 2) for case in cases]
-        for i, case in enumerate(cases):
-            for j, constant in enumerate(case[2:]):
-                self.register_buffer(f"c{i}_{j}", constant)
-
-    def forward(self, inputs):
-        return [
-            function(x, *(getattr(self, f"c{i}_{j}") for j in range(count)))
-            for i, ((function, count), x) in enumerate(zip(self.cases, inputs, strict=True))
-        ]
-
-
-def check_exactly(cases, tmp_path, narrow=None):
-    """Also after saving, which reads the weights back. `narrow` is a type that each step must read."""
-    model, inputs = Each(cases).eval(), [case[1] for case in cases]
-    fast = kilnrt.compile(model, [inputs], device="cpu", require_full_compilation=True)
-    kilnrt.save(fast, tmp_path / "each.kiln")
-    for engine in (fast, kilnrt.load(tmp_path / "each.kiln", device="cpu")):
-        torch.testing.assert_close(engine(inputs), model(inputs), rtol=0, atol=0, equal_nan=True)
-    steps = fast.describe("plan").replace("  convolution\n", "  matmul\n").split("  matmul\n")[1:]
-    assert len(steps) == len(cases)
-    assert narrow is None or all(narrow in step.split("    to ")[0] for step in steps)
-
-
-def levels(*shape, most=128):
-    return torch.randint(-most, most, shape, dtype=torch.int8)
-
-
-def powers(*shape):
-    return 2.0 ** torch.randint(-2, 1, shape)
 
 
 def test_int8_products_do_not_saturate(tmp_path):
@@ -98,42 +56,17 @@ def test_int8_convolutions(tmp_path):
     check_exactly([int8_convolution(draw) for _ in range(24)], tmp_path, "int8")
 
 
-def weight_only(draw, kind, dtype):
-    rows, columns = draw.choice(ROWS), draw.choice(COLUMNS[1:])
-    group, groups = (
-        draw.choice([2, 6, 32, 600] if kind == "int4" else [1, 7, 32, 601]),
-        draw.choice([1, 2, 5]),
-    )
-    x = levels(rows, group * groups + (group * groups == 1), most=3).to(dtype)
-    groups = x.size(1) // group
-    q, scale = (
-        levels(columns, x.size(1), most=8),
-        powers(columns, groups).to(draw.choice([dtype, torch.float32])),
-    )
-    zero = levels(columns, groups, most=4) if isinstance(kind, str) else None
-    zero = draw.choice([None, zero, levels(columns, groups, most=4).to(scale.dtype)])
-    if kind == "int4":
-        q = (q[:, ::2] + 8).byte() | (q[:, 1::2] + 8).byte() << 4
-    elif kind != "int8":
-        q = q.to(kind)
-
-    def multiply(x, q, scale, zero=None):
-        weight = torch.ops.kilnrt.dequantize(q, scale, zero, dtype, kind == "int4")
-        # Eager may round partial sums of half types.
-        return (
-            F.linear(x, weight)
-            if torch.compiler.is_exporting()
-            else F.linear(x.float(), weight.float()).to(dtype)
-        )
-
-    return multiply, x, q, scale, *([] if zero is None else [zero])
+def random_weight_only(draw, kind, dtype):
+    group = draw.choice([2, 6, 32, 600] if kind == "int4" else [1, 7, 32, 601])
+    groups = draw.choice([1, 2, 5] if group > 1 else [2, 5])
+    return weight_only(draw, kind, dtype, draw.choice(ROWS), draw.choice(COLUMNS[1:]), group, groups)
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4", torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_narrow_weights(kind, tmp_path):
     draw = random.Random(0)
     torch.manual_seed(0)
-    cases = [weight_only(draw, kind, dtype) for dtype in [torch.float32, torch.bfloat16, torch.float16] * 10]
+    cases = [random_weight_only(draw, kind, dtype) for dtype in [torch.float32, torch.bfloat16, torch.float16] * 10]
     check_exactly(cases, tmp_path, "int8" if isinstance(kind, str) else "float8")
 
 

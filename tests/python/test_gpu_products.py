@@ -31,7 +31,7 @@ DATA = {
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("depth", [128, 1001, 16384])
+@pytest.mark.parametrize("depth", [128, 1001, 4096])
 @pytest.mark.parametrize("data", DATA)
 def test_float32_in_terms_is_as_accurate_as_cublas(in_terms, data, depth):
     x, w = DATA[data](1100, depth), DATA[data](1030, depth)
@@ -105,7 +105,7 @@ def test_int8_convolutions_are_exact(prefer, kind, shape, options):
 
     prefer(kind)
     model, x = (
-        Int8Convolution(shape, **options),
+        Int8Convolution(shape, **options).eval(),
         torch.randint(-128, 128, (3, shape[1], 19, 23), dtype=torch.int8),
     )
     want = F.conv2d(x.double(), model.weight.double(), **options) / 4

@@ -62,6 +62,9 @@ class GpuBackend final : public Backend {
     target.multiplies_narrow = [gpu = device_.gpu()](const Layer& layer) {
       return suits_cublas_narrow(layer, gpu) || suits_narrow_convolution(layer, gpu);
     };
+    target.reads_narrow_weights = [gpu = device_.gpu()](const kernel::Matmul& matmul) {
+      return suits_narrow_weights(matmul, gpu);
+    };
     return target;
   }
   size_t alignment() const override { return 16; }

@@ -221,6 +221,11 @@ class Lowering {
     return operand(x, x.dtype(), order, [&](const View& view) { return is_dense_in(view, order); });
   }
 
+  // Dense from the start of its buffer, and so aligned.
+  View whole_operand(Value x, const Axes& order) {
+    return operand(x, x.dtype(), order, [&](const View& view) { return is_dense_in(view, order) && view.offset == 0; });
+  }
+
   View lower_product(Value x) {
     const Values& in = x->inputs;
     const Axes order = x.as<op::Matmul>() ? row_major(x.rank()) : channels_last(x.rank());
@@ -236,27 +241,25 @@ class Lowering {
           *convolution,  dense_operand(in[0], order), dense_operand(in[1], weight_order), bias, product,
           taps_outermost};
     } else if (const Value weights = narrow_weights_of(*x, target_)) {
-      Matmul matmul{.a = operand(in[0], x.dtype(), order, is_matrix), .bias = bias, .out = product};
+      Matmul matmul{.a = whole_operand(in[0], order), .bias = bias, .out = product};
       set_narrow_weights(matmul, weights,
-                         [&](Value part, const Axes& in_order) { return dense_operand(part, in_order); });
+                         [&](Value part, const Axes& in_order) { return whole_operand(part, in_order); });
       step.work = matmul;
+    } else if (is_narrow_product(*x)) {
+      Axes b_order = order;
+      std::swap(b_order[x.rank() - 1], b_order[x.rank() - 2]);
+      step.work = Matmul{whole_operand(in[0], order), whole_operand(in[1], b_order), bias, product};
     } else {
-      const bool is_narrow = is_narrow_product(*x);
       const bool is_weight = placements_[in[1]->id].constant || is_dequantized(in[1]);
-      const bool along_k = is_narrow || (target_.weights_along_k && is_weight);
+      const bool along_k = target_.weights_along_k && is_weight;
       Axes b_order = order;
       if (along_k) std::swap(b_order[x.rank() - 1], b_order[x.rank() - 2]);
       const auto suits_b = [&](const View& b) {
-        if (is_narrow) return is_dense_in(b, b_order) && b.offset == 0;
         return is_matrix(b) && (!along_k || b.sizes[x.rank() - 2] == 1 || b.strides[x.rank() - 2] == 1);
       };
       const bool are_alike = !bias && narrowest_type(in[0]) == narrowest_type(in[1]);
       const DType dtype = are_alike ? narrowest_type(in[0]) : x.dtype();
-      const auto suits_a = [&](const View& a) {
-        return is_narrow ? is_dense_in(a, order) && a.offset == 0 : is_matrix(a);
-      };
-      step.work = Matmul{operand(in[0], is_narrow ? in[0].dtype() : dtype, order, suits_a),
-                         operand(in[1], is_narrow ? in[1].dtype() : dtype, b_order, suits_b), bias, product};
+      step.work = Matmul{operand(in[0], dtype, order, is_matrix), operand(in[1], dtype, b_order, suits_b), bias, product};
     }
     append(std::move(step), result.buffer);
     return result;

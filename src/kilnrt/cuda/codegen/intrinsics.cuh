@@ -67,6 +67,52 @@ DEVICE void atomic_add_four(float* to, const float* x) {
 #endif
 }
 
+// Loads 16 bytes that no other thread wants, so they take no room in the L1 cache.
+DEVICE void load_once(unsigned (&words)[4], const void* from) {
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from));
+}
+
+// Into the L2 cache. Both numbers are multiples of 16.
+DEVICE void prefetch(const void* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
+struct f16;
+struct bf16;
+template <int DIGITS>
+struct Float8;
+
+template <typename A, typename B>
+constexpr bool is_same = false;
+template <typename T>
+constexpr bool is_same<T, T> = true;
+
+// Of two halves in each word.
+template <typename T>
+DEVICE unsigned fma_of_pairs(unsigned a, unsigned b, unsigned c) {
+  if constexpr (is_same<T, f16>) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  if constexpr (is_same<T, bf16>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+#define MMA(types, sum)                                                                            \
+  asm("mma.sync.aligned." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3])                                                 \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// A warp adds to 16 by 8 sums the product of two matrices of T that are 32 bytes deep.
+template <typename T, typename Sum>
+DEVICE void multiply_fragments(Sum (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  if constexpr (is_same<T, f16>) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  if constexpr (is_same<T, bf16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  if constexpr (is_same<T, signed char>) MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+  if constexpr (is_same<T, Float8<3>>) MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
+}
+
 // Copies 16 bytes into shared memory, or else zeros, without waiting for them.
 DEVICE void start_copy(void* to, const void* from, bool exists) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"((unsigned)__cvta_generic_to_shared(to)),

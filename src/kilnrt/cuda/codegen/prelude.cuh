@@ -34,10 +34,16 @@ DEVICE float widen(f16 x) { return f16_to_float(x.bits); }
 DEVICE float widen(bf16 x) { return bit_cast<float>((unsigned)x.bits << 16); }
 DEVICE float widen(e5m2 x) { return f16_to_float((unsigned short)(x.bits << 8)); }
 DEVICE float widen(e4m3 x) {
+#if __CUDA_ARCH__ >= 890
+  unsigned halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((unsigned short)x.bits));
+  return f16_to_float((unsigned short)halves);
+#else
   const int magnitude = x.bits & 0x7f;
   return f16_to_float(
              (unsigned short)((magnitude == 0x7f ? 0x7e00 : magnitude << 7) | (x.bits & 0x80) << 8)) *
          256;
+#endif
 }
 
 template <typename T, typename From>

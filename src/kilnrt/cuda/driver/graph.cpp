@@ -63,12 +63,13 @@ std::vector<double> Stopwatch::laps() const {
   return laps;
 }
 
-double time_tactic(const SizedTactic& tactic, Addresses addresses, Stream stream, Device& device) {
+double time_tactic(const SizedTactic& tactic, const std::vector<Addresses>& sets, Stream stream, Device& device) {
   constexpr int repeats = 8;
   constexpr double long_lap = 1600;  // microseconds, over which one lap is steady enough
   Graph graph(device);
   Graph::Nodes last;
   for (int i = 0; i < repeats; ++i) {
+    const Addresses addresses = sets[i % sets.size()];
     for (const SizedAction& action : tactic.actions) last = graph.add(action, addresses, false, last);
   }
   graph.instantiate();

@@ -37,7 +37,8 @@ class Stopwatch {
   std::vector<Owned<CUevent>> events_;
 };
 
-// The median microseconds of a tactic, run many times back to back as it would be in a model.
-double time_tactic(const SizedTactic& tactic, Addresses addresses, Stream stream, Device& device);
+// The median microseconds of a tactic, run many times back to back as it would be in a model. The runs take
+// the sets of addresses in turn.
+double time_tactic(const SizedTactic& tactic, const std::vector<Addresses>& sets, Stream stream, Device& device);
 
 }  // namespace kilnrt::cuda

@@ -67,9 +67,45 @@ DEVICE void keep_together(unsigned (&)[4]) {}
 DEVICE void start_copy(void* to, const void* from, bool exists) {
   exists ? memcpy(to, from, 16) : memset(to, 0, 16);
 }
+DEVICE void load_once(unsigned (&words)[4], const void* from) { memcpy(words, from, 16); }
+DEVICE void prefetch(const void*, int) {}
 DEVICE void wait_for_copies() {}
 DEVICE void wait_for_inputs() {}
 DEVICE void let_next_kernel_start() {}
+
+DEVICE unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned word = 0;
+  for (int i = 0; i < 4; ++i) word |= (bytes >> (picks >> 4 * i & 7) * 8 & 255) << 8 * i;
+  return word;
+}
+
+template <typename T>
+float half_of(unsigned pair, int i) {
+  return widen(T{(unsigned short)(pair >> 16 * i)});
+}
+
+template <typename T>
+unsigned fma_of_pairs(unsigned a, unsigned b, unsigned c) {
+  const auto at = [&](int i) { return fmaf(half_of<T>(a, i), half_of<T>(b, i), half_of<T>(c, i)); };
+  return pair_of(T{}, at(0), at(1));
+}
+
+template <typename T>
+void multiply_fragments(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  static unsigned left[1024][4], right[1024][2];
+  memcpy(left[threadIdx.x], a, sizeof a);
+  right[threadIdx.x][0] = b0, right[threadIdx.x][1] = b1;
+  __syncthreads();
+  for (int i = 0; i < 4; ++i) {
+    const unsigned row = threadIdx.x / 4 * 4, column = threadIdx.x / 32 * 32 + (threadIdx.x % 4 * 2 + i % 2) * 4;
+    for (int k = 0; k < 16; ++k) {
+      d[i] += half_of<T>(left[row + k / 2 % 4][k / 8 * 2 + i / 2], k % 2) *
+              half_of<T>(right[column + k / 2 % 4][k / 8], k % 2);
+    }
+  }
+  __syncthreads();
+}
 
 #undef DEVICE
 #define DEVICE inline

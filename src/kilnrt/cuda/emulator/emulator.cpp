@@ -17,6 +17,7 @@
 #include "kilnrt/cuda/kernels/generators.h"
 #include "kilnrt/cuda/launch/routine.h"
 #include "kilnrt/cuda/tuning/selection.h"
+#include "kilnrt/kernel/narrow.h"
 
 namespace kilnrt::cuda {
 namespace {
@@ -173,10 +174,14 @@ class EmulatedBackend final : public Backend {
   explicit EmulatedBackend(const BackendOptions& options)
       : tuner_(new Tuner{"emulated", {}, options, {}, [](Cache&) { return std::make_unique<NoBench>(); }}) {}
 
-  // Products that need tensor cores or libraries are spelled out as loops.
+  // Products are spelled out as loops, except those that a portable kernel takes at every size.
   kernel::Target target() const override {
     kernel::Target target = gpu_target();
-    target.keeps_whole = [](const Layer& layer) {
+    target.reads_narrow_weights = [](const kernel::Matmul& matmul) {
+      return suits_narrow_weights(matmul, {.architecture = 80});
+    };
+    target.keeps_whole = [target](const Layer& layer) {
+      if (Value(&layer).as<op::Matmul>()) return static_cast<bool>(kernel::narrow_weights_of(layer, target));
       if (!Value(&layer).as<op::Attention>()) return is_small_depthwise(layer);
       return layer.type.dtype == DType::f32 && suits_attention_kernel(layer);
     };

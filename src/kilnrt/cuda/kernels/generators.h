@@ -22,6 +22,13 @@ Candidates gemm_candidates(const kernel::Step& step, const Setting& setting);
 // Whether they take an int8 convolution.
 bool suits_narrow_convolution(const Layer& layer, const Gpu& gpu);
 
+// Portable: a matmul of up to 32 rows, on the tensor cores of Ampere and later.
+Candidates few_rows_candidates(const kernel::Step& step, const Setting& setting);
+// Whether those or Hopper's kernels take these narrow weights, for any number of rows that there may be.
+bool suits_narrow_weights(const kernel::Matmul& matmul, const Gpu& gpu);
+// Writes them to the workspace in the type of the other operand, with K innermost.
+Launch widening_launch(const kernel::Matmul& matmul, const Setting& setting);
+
 bool suits_attention_kernel(const Layer& layer);
 // For half types, on tensor cores.
 Candidates attention_candidates(const kernel::Attention& attention, const Setting& setting);

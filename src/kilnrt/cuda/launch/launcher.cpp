@@ -50,7 +50,7 @@ class GpuLauncher final : public Launcher {
       watch.mark(stream);
       times.push_back(overwrites(segment_.steps[i]) || tactic.actions.empty()
                           ? watch.laps()[0]
-                          : time_tactic(tactic, segment_.addresses_of(i), stream, device_));
+                          : time_tactic(tactic, {segment_.addresses_of(i)}, stream, device_));
     }
     return times;
   }

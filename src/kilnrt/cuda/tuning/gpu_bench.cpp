@@ -1,5 +1,6 @@
 #include "kilnrt/cuda/tuning/gpu_bench.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
@@ -28,9 +29,9 @@ class GpuBench final : public Bench {
     std::vector<size_t> offsets = {0};
     for (size_t id = 0; id < problem.buffers.size(); ++id)
       offsets.push_back(offsets.back() +
-                        (problem.constants[id] ? 0 : (bytes(id) / arena_alignment + 1) * arena_alignment));
+                        (problem.constants[0][id] ? 0 : (bytes(id) / arena_alignment + 1) * arena_alignment));
     if (!reserve(operands_, offsets.back())) return false;
-    addresses_ = problem.constants;
+    addresses_ = problem.constants[0];
     for (size_t id = 0; id < problem.buffers.size(); ++id) {
       if (addresses_[id] != nullptr) continue;
       addresses_[id] = static_cast<char*>(operands_.memory.get()) + offsets[id];
@@ -66,7 +67,12 @@ class GpuBench final : public Bench {
     require(reserve_workspace(tactic), "out of GPU memory: ", tactic.workspace_bytes, " bytes were needed");
     static std::mutex mutex;  // timings mean little side by side
     const std::scoped_lock lock(mutex);
-    return time_tactic(tactic, addresses_, stream_.get(), device_);
+    std::vector<std::vector<void*>> sets = problem_->constants;
+    for (std::vector<void*>& set : sets) {
+      set.push_back(nullptr);
+      std::ranges::transform(set, addresses_, set.begin(), [](void* own, void* shared) { return own ? own : shared; });
+    }
+    return time_tactic(tactic, {sets.begin(), sets.end()}, stream_.get(), device_);
   }
 
  private:

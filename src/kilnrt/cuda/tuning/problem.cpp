@@ -106,13 +106,14 @@ Problems::Problems(const Plan& plan, std::span<const Step> steps, Addresses cons
   for (const Step& step : steps) {
     Problem problem{step};
     Instance instance{all.size()};
+    std::vector<void*> own_constants;
     visit_buffers(problem.step, [&](BufferId& id) {
       const auto local = std::ranges::find(instance.buffers, id) - instance.buffers.begin();
       if (local == std::ssize(instance.buffers)) {
         const kernel::Buffer& buffer = plan.buffers[id];
         const bool is_constant = buffer.role == Role::constant || buffer.role == Role::folded;
         problem.buffers.push_back({is_constant ? Role::constant : Role::temporary, buffer.type});
-        problem.constants.push_back(is_constant ? constants[id] : nullptr);
+        own_constants.push_back(is_constant ? constants[id] : nullptr);
         instance.buffers.push_back(id);
       }
       id = static_cast<BufferId>(local);
@@ -133,7 +134,7 @@ Problems::Problems(const Plan& plan, std::span<const Step> steps, Addresses cons
       similar.push_back(all.size());
       all.push_back(std::move(problem));
     }
-    ++all[instance.problem].steps;
+    all[instance.problem].constants.push_back(std::move(own_constants));
     instances.push_back(std::move(instance));
   }
 }

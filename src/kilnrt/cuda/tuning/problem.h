@@ -14,9 +14,10 @@ struct Problem {
   Shape symbols = {};
   Shape extents = {};
   Expr results = 0;
-  size_t steps = 0;                   // how many have this problem
   std::string text = {};              // problems with the same text share their picks
-  std::vector<void*> constants = {};  // by buffer: those of the first such step, to be timed with
+  // By step and buffer. Timing takes them in turn, so that weights are no likelier to be in the cache than in
+  // a call.
+  std::vector<std::vector<void*>> constants = {};
 
   bool is_static() const { return symbols.empty(); }
   std::vector<int64_t> values_in(const SymbolValues& sizes) const { return evaluate(symbols, sizes); }

@@ -23,6 +23,10 @@ bool library_may_win(const kernel::Step& step, const Setting& setting) {
 }
 
 Candidates gemm_rivals(const kernel::Step& step, const Setting& setting) {
+  Candidates few = few_rows_candidates(step, setting);
+  // No library reads narrow weights, and widening them first cannot win.
+  if (const auto* matmul = std::get_if<kernel::Matmul>(&step.work); matmul && matmul->has_narrow_weights())
+    return few.empty() ? gemm_candidates(step, setting) : few;
   Candidates candidates = gemm_candidates(step, setting);
   if (candidates.empty() || library_may_win(step, setting) || setting.breadth(0, 1) > 0) {
     const bool alone = candidates.empty();
@@ -30,6 +34,7 @@ Candidates gemm_rivals(const kernel::Step& step, const Setting& setting) {
       if (alone || !candidate.is_last_resort) candidates.push_back(std::move(candidate));
     }
   }
+  candidates.insert(candidates.begin(), few.begin(), few.end());
   return candidates;
 }
 

@@ -31,7 +31,7 @@ size_t kernel_budget(const Tuner::Job& job, const std::vector<Tuner::Job>& jobs,
   const auto rivals = std::ranges::count_if(
       jobs, [&](const Tuner::Job& each) { return is_costly(each) && each.sibling == 0; });
   size_t steps = 0;
-  for (const Tuner::Job& each : jobs) steps += each.problem->steps;
+  for (const Tuner::Job& each : jobs) steps += each.problem->constants.size();
   return std::clamp<size_t>((56 + steps / 4) / std::max<ptrdiff_t>(rivals, 1), 5, 20) *
          (options.thorough_tuning ? 4 : 1);
 }

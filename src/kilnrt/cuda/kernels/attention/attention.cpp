@@ -74,7 +74,6 @@ Launch write(const Attention& a, const AttentionTiling& t, const Setting& settin
     source.define("SKIPS", skips);
     source.define("MASK_ROWS", a.mask.value().strides[2] == 0 ? 1 : a.q.sizes[2]);
   }
-  source.define("ELEMENT_NAME", str('"', stored_type(a.q.dtype), '"'));
   const std::pair<const char*, Expr> values[] = {{"PADDED_VALUE_DIM", t.padded(a.v)},
                                                  {"QUERY_WARPS", t.query_warps},
                                                  {"KEY_WARPS", t.key_warps},

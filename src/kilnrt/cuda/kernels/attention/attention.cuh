@@ -14,13 +14,6 @@ constexpr int STAGE_ELEMENTS = STAGE_KEYS * (KEY_PITCH + VALUE_PITCH);
 
 DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
 
-DEVICE void multiply(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT_NAME "." ELEMENT_NAME
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
 DEVICE void load_fragment(unsigned (&r)[4], const Element* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
@@ -43,8 +36,8 @@ DEVICE void attend(const Params& p, Running& state, const unsigned (&queries)[HE
     for (int j = 0; j < WARP_KEYS / 16; ++j) {
       unsigned k[4];
       load_fragment(k, keys + (16 * j + lane / 16 * 8 + lane % 8) * KEY_PITCH + 16 * d + lane / 8 % 2 * 8);
-      multiply(scores[2 * j], queries[d], k[0], k[1]);
-      multiply(scores[2 * j + 1], queries[d], k[2], k[3]);
+      multiply_fragments<Element>(scores[2 * j], queries[d], k[0], k[1]);
+      multiply_fragments<Element>(scores[2 * j + 1], queries[d], k[2], k[3]);
     }
   }
   Weights weights;
@@ -55,8 +48,8 @@ DEVICE void attend(const Params& p, Running& state, const unsigned (&queries)[HE
     for (int d = 0; d < VALUE_16; ++d) {
       unsigned v[4];
       load_transposed(v, values + (16 * j + lane % 16) * VALUE_PITCH + 16 * d + lane / 16 * 8);
-      multiply(state.out[2 * d], weights[j], v[0], v[1]);
-      multiply(state.out[2 * d + 1], weights[j], v[2], v[3]);
+      multiply_fragments<Element>(state.out[2 * d], weights[j], v[0], v[1]);
+      multiply_fragments<Element>(state.out[2 * d + 1], weights[j], v[2], v[3]);
     }
   }
 }

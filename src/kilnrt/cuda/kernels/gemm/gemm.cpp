@@ -88,7 +88,7 @@ Launch write(const kernel::Step& step, const Gemm& p, const GemmTiling& t, const
   int width = size_of(p.a.dtype) == 1 ? 8 : 16 / size_of(result);
   while (p.columns.value() % width != 0) width /= 2;
   const bool constant =
-      p.terms == 1 && setting.is_constant(p.b.buffer) && (!p.bias || setting.is_constant(p.bias->buffer));
+      p.b.buffer != setting.workspace() && setting.is_constant(p.b.buffer) && (!p.bias || setting.is_constant(p.bias->buffer));
   const Expr places = places_of(p, t.slide);
   // One instruction must fit in the registers that a thread starts with.
   const int product_n = t.threads == 512 && t.tile_n > 192 ? t.tile_n / 2 : t.tile_n;
@@ -195,6 +195,7 @@ Candidates gemm_candidates(const kernel::Step& step, const Setting& setting) {
                             if (t.slide > 1) tactic.conditions.push_back(may_slide(*p));
                             for (const kernel::Kernel& kernel : p->preparation)
                               tactic.actions.emplace_back(loop_launch(kernel, setting));
+                            if (p->narrow) tactic.actions.emplace_back(widening_launch(*p->narrow, setting));
                             tactic.actions.emplace_back(write(step, *p, t, setting));
                             return tactic;
                           }});

@@ -45,7 +45,7 @@ kernel::Kernel split_kernel(const View& from, int depth_axis, const View& to) {
 std::optional<Gemm> describe_in_terms(const kernel::Matmul& m, const Setting& setting) {
   // A shorter sum gains nothing, and in a longer one the small terms' truncation would begin to show.
   const Expr& depth = m.a.sizes[1];
-  if (!depth.is_constant() || depth.value() < 128 || depth.value() > 16384) return std::nullopt;
+  if (!depth.is_constant() || depth.value() < 128 || depth.value() > 4096) return std::nullopt;
   constexpr int terms = 3;
   const Expr channels = ceildiv(depth, 32) * 32;
   const Expr pitch = terms * channels;
@@ -63,7 +63,18 @@ std::optional<Gemm> describe_in_terms(const kernel::Matmul& m, const Setting& se
   return p;
 }
 
+Gemm describe_widened(const kernel::Matmul& m, const Setting& setting) {
+  const Expr& depth = m.a.sizes[1];
+  const Expr& columns = m.b.sizes[1];
+  const View wide{setting.workspace(), m.a.dtype, 0, {depth, columns}, {1, depth}};
+  Gemm p{m.a, wide, m.bias, m.a.sizes[0], columns, depth, depth, depth};
+  p.narrow = &m;
+  p.workspace_bytes = depth * columns * size_of(wide.dtype);
+  return p;
+}
+
 std::optional<Gemm> describe(const kernel::Matmul& m, const Setting& setting) {
+  if (m.has_narrow_weights()) return describe_widened(m, setting);
   if (m.a.sizes.size() != 2 || m.b.strides[0] != 1 || m.a.strides[1] != 1) return std::nullopt;
   if (m.b.dtype != m.a.dtype || (m.out.dtype != m.a.dtype && size_of(m.a.dtype) > 1)) return std::nullopt;
   if (m.a.dtype == DType::f32 && !setting.options.tf32_matmul) return describe_in_terms(m, setting);

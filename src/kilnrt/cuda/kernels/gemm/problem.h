@@ -19,6 +19,7 @@ struct Gemm {
   // kernels put them there.
   int terms = 1;
   std::vector<kernel::Kernel> preparation = {};
+  const kernel::Matmul* narrow = nullptr;  // whose weights are first widened into the workspace, as b
   Expr workspace_bytes = 0;
 
   // Whether sums are to leave the tensor cores often. Those of float8 keep only 14 bits there.
