@@ -50,7 +50,7 @@ TEST_F(CApi, RefusesBadArgumentsAndStaysUsable) {
   refuses(input.data, nullptr, "null pointer");
   refuses(input.shape, nullptr, "'shape' is NULL");
   refuses(input.rank, -1, "rank -1");
-  refuses(input.dtype, 10, "no dtype");
+  refuses(input.dtype, 99, "no dtype");
   refuses(shape[0], -1, "from 1 to 1000");
   refuses(output.rank, 1, "output 0: expected float32[1, 2], got float32[1]");
   refuses(output.data, nullptr, "no memory");

@@ -173,7 +173,7 @@ TEST(EngineFile, RefusesByNameWhatItNeedsAndDoesNotKnow) {
     return forged::file({{"engine", engine}}, head);
   };
   const std::pair<std::string, const char*> cases[] = {
-      {with(engine_section("dequantize")), "'dequantize' is no known layer"},
+      {with(engine_section("wavelet")), "'wavelet' is no known layer"},
       {with(engine_section("input", {}, {}, "float2")), "'float2' is no known dtype"},
       {with(engine_section("input", field(90, 1)), required("input", 90, "sharded")),
        "'sharded' is no known field of 'input'"},

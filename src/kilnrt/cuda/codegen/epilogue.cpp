@@ -91,16 +91,21 @@ void write_epilogue(Source& source, const kernel::Step& step, int width) {
   source.rename(kernel.axes[1], str("(I)((U)column / ", width, ")"));
 
   std::vector<NodeId> fetched;
-  source.line("struct Operands {");
   for (NodeId id = 0; id < std::ssize(kernel.nodes); ++id) {
     const Node& node = kernel.nodes[id];
     if (node.buffer == in_registers) {
       code.set_value(id, width == 1 ? "widen(product[0])" : "widen(product[l])");
-    } else if (code.is_packed(id) && operands_of(kernel, id).empty() && fetched.size() < 2) {
-      source.line("Pack<", stored_type(node.dtype), ", ", width, "> v", id, ";");
-      code.set_value(id, str("(", held_type(node.dtype), ")widen(operands.v", id, "[l])"));
+    } else if (code.is_packed(id) && operands_of(kernel, id).empty()) {
       fetched.push_back(id);
     }
+  }
+  // There are registers for two. What all rows share, such as a scale, is in the cache anyway.
+  std::ranges::stable_partition(fetched, [&](NodeId id) { return code.depends(id, {kernel.axes[0]}); });
+  fetched.resize(std::min<size_t>(fetched.size(), 2));
+  source.line("struct Operands {");
+  for (const NodeId id : fetched) {
+    source.line("Pack<", stored_type(kernel.nodes[id].dtype), ", ", width, "> v", id, ";");
+    code.set_value(id, str("(", held_type(kernel.nodes[id].dtype), ")widen(operands.v", id, "[l])"));
   }
   source.line("};\nDEVICE void fetch_operands(const Params& p, I row, I column, Operands& operands) {");
   for (const NodeId id : fetched) source.line("operands.v", id, " = ", code.packed_load(id), ";");

@@ -13,8 +13,8 @@ using kernel::Matmul;
 // With more rows, a tile reads more of them than it does of weights.
 constexpr int64_t most_rows = 16, most_rows_if_narrow = 32;
 // Enough for the memory to stay busy through the small kernels between two products.
-const int64_t prefetched_bytes = (std::getenv("KX_PRE") ? atoi(std::getenv("KX_PRE")) : 10) << 20;
-const int64_t last_bytes = int64_t{std::getenv("KX_LAST") ? atoi(std::getenv("KX_LAST")) : 12} << 20;
+#define prefetched_bytes ((std::getenv("KX_PRE") ? atoi(std::getenv("KX_PRE")) : 10) << 20)
+#define last_bytes (int64_t{std::getenv("KX_LAST") ? atoi(std::getenv("KX_LAST")) : 12} << 20)
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -76,7 +76,7 @@ int warps_of_an_sm(const Tiling& t) { return t.tile_m * t.tile_n > 8 * 16 ? std:
 Launch write(const kernel::Step& step, const Tiling& t, const Setting& setting) {
   const Matmul& m = std::get<Matmul>(step.work);
   const int64_t steps = divide_up(runs_of(m), int64_t{4} * t.warps);
-  const int64_t ahead = divide_up(steps, divide_up(steps, m.has_narrow_weights() ? 2 : 4));
+  const int64_t ahead = divide_up(steps, divide_up(steps, std::getenv("KX_AHEAD") ? atoi(std::getenv("KX_AHEAD")) : m.has_narrow_weights() ? 2 : 4));
   const int64_t tiles = divide_up(columns_of(m), t.tile_n);
   const int residents = warps_of_an_sm(t) / t.warps;
   const int64_t blocks = divide_up(tiles, divide_up(tiles, int64_t{setting.gpu.sms} * residents));

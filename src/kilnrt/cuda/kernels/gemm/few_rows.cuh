@@ -119,10 +119,9 @@ KERNEL(kilnrt_few_rows, THREADS, RESIDENTS) {
       if (batch == fn_max(batches - LAST_BATCHES, 0)) let_next_kernel_start();
       if (threadIdx.x < TILE_N && PREFETCHED > 0) prefetch_batch(p, batch + 1 + PREFETCHED, threadIdx.x);
 #pragma unroll
-      for (int i = 0; i < AHEAD; ++i) {
-        multiply_runs(p, sums, runs[i], own_run(batch, i));
-        load_runs(p, runs[i], batch + 1, i);
-      }
+      for (int i = 0; i < AHEAD; ++i) multiply_runs(p, sums, runs[i], own_run(batch, i));
+#pragma unroll
+      for (int i = 0; i < AHEAD; ++i) load_runs(p, runs[i], batch + 1, i);
     }
     finish_tile(p, sums, column, operands);
   }
