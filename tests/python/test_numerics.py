@@ -87,6 +87,15 @@ def test_a_scalar_beside_a_half_tensor(wrap, number, device):
 
 
 @pytest.mark.emulated
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)
+def test_division_by_a_number_has_eagers_last_bit(dtype, device):
+    model = Call(lambda x: [x / n for n in (127.5, 3, 0.7, 1e-3, 0.113, x.size(0))])
+    x = torch.randn(1001).to(torch_device(device), dtype)
+    fast = kilnrt.compile(model, [x], device=device, dynamic_shapes=(({0: torch.export.Dim("n")},),))
+    torch.testing.assert_close(fast(x), model(x), rtol=0, atol=0)
+
+
+@pytest.mark.emulated
 def test_a_rank_0_factor_keeps_its_float32_value(device):
     assert_matches_eager(lambda x: x * tensor(2.5e5), (randn(3, 7) / 50).half(), device=device)
 

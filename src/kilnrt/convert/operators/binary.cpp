@@ -99,9 +99,21 @@ Datum truncated_quotient(const Call& c) {
   return cast(map(Fn::trunc, by_number ? quotient : cast(quotient, dtype)), dtype);
 }
 
+// A GPU multiplies by the reciprocal of a divisor that is on the host. That last bit decides the level of
+// a row's largest number when it is quantised, since it then lies on a tie.
+Datum true_quotient(const Call& c) {
+  const DType dtype = floating_type(c, common_type(c));
+  const Datum& divisor = c.at(1);
+  if (!is_on_gpu(c) || (!divisor.is_number() && (c.recorded(1) == nullptr || is_on_gpu(c.recorded(1)))))
+    return arithmetic(c, Fn::div, dtype);
+  const Value x = widen(operand(c, 0, dtype));
+  const std::optional<Scalar> number = divisor.constant();
+  return cast(number ? x * (1 / number->as_double()) : x * (1 / operand(c, 1, x.dtype())), dtype);
+}
+
 Datum divide(const Call& c) {
   const std::string mode = c.text("rounding_mode");
-  if (mode.empty()) return arithmetic(c, Fn::div, floating_type(c, common_type(c)));
+  if (mode.empty()) return true_quotient(c);
   return mode == "floor" ? floored_quotient(c) : truncated_quotient(c);
 }
 

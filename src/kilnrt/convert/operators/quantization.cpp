@@ -31,7 +31,7 @@ Bounds bounds_of(const Call& c, DType dtype) {
 
 // A GPU multiplies by the reciprocal.
 Value over_number(const Call& c, Value x, double number) {
-  return cast(is_on_gpu(c) ? widen(x) * (1 / scalar_like(widen(x), number)) : widen(x) / number, x.dtype());
+  return cast(is_on_gpu(c) ? widen(x) * (1 / number) : widen(x) / number, x.dtype());
 }
 
 Value promoted(Fn fn, Value x, Value parameter) {

@@ -67,13 +67,6 @@ DEVICE void atomic_add_four(float* to, const float* x) {
 #endif
 }
 
-// Loads 16 bytes that no other thread wants, so they take no room in the L1 cache.
-DEVICE void load_once(unsigned (&words)[4], const void* from) {
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "l"(from));
-}
-
 // Into the L2 cache. Both numbers are multiples of 16.
 DEVICE void prefetch(const void* from, int bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -120,6 +113,12 @@ DEVICE void start_copy(void* to, const void* from, bool exists) {
 }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void end_group_of_copies() { asm volatile("cp.async.commit_group;"); }
+
+template <int PENDING>
+DEVICE void wait_for_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 // Programmatic dependent launch: a kernel may start while the one before it still runs, and must
 // touch nothing but constants until it has waited.

@@ -67,7 +67,10 @@ DEVICE void keep_together(unsigned (&)[4]) {}
 DEVICE void start_copy(void* to, const void* from, bool exists) {
   exists ? memcpy(to, from, 16) : memset(to, 0, 16);
 }
-DEVICE void load_once(unsigned (&words)[4], const void* from) { memcpy(words, from, 16); }
+DEVICE void end_group_of_copies() {}
+template <int PENDING>
+void wait_for_groups() {}
+DEVICE void __syncwarp() { __syncthreads(); }
 DEVICE void prefetch(const void*, int) {}
 DEVICE void wait_for_copies() {}
 DEVICE void wait_for_inputs() {}

@@ -12,9 +12,7 @@ using kernel::Matmul;
 
 // With more rows, a tile reads more of them than it does of weights.
 constexpr int64_t most_rows = 16, most_rows_if_narrow = 32;
-// Enough for the memory to stay busy through the small kernels between two products.
-#define prefetched_bytes ((std::getenv("KX_PRE") ? atoi(std::getenv("KX_PRE")) : 10) << 20)
-#define last_bytes (int64_t{std::getenv("KX_LAST") ? atoi(std::getenv("KX_LAST")) : 12} << 20)
+#define KX(n, d) (std::getenv(n) ? atoi(std::getenv(n)) : d)
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -54,7 +52,7 @@ void define_weights(Source& source, const Matmul& m) {
       {"DEPTH", depth_of(m)},
       {"COLUMNS", columns_of(m)},
       {"GROUPS", groups_of(m)},
-      {"COLUMN_BYTES", pitch_of(m.b, 1) * size_of(m.b.dtype)},
+      {"COLUMN_PITCH", floordiv(pitch_of(m.b, 1) * size_of(m.b.dtype), 16)},
       {"WEIGHT_BITS", weight_bits(m)},
       {"IS_INTEGER", is_integer(m.b.dtype)},
       {"HAS_SCALE", m.scale.has_value()},
@@ -68,19 +66,22 @@ void define_weights(Source& source, const Matmul& m) {
 
 struct Tiling {
   int tile_m, tile_n, warps;
-};
 
-// Half an SM's registers, where they do, so that the next product can start beside this one.
-int warps_of_an_sm(const Tiling& t) { return t.tile_m * t.tile_n > 8 * 16 ? std::max(t.warps, 8) : 16; }
+  int residents() const { return std::max(8 / warps, 1); }
+  int stage_bytes() const { return warps * tile_n * 128; }
+  // It keeps to half an SM, so that the next product can start beside it.
+  int most_stages(const Gpu& gpu) const {
+    const int pooled_bytes = warps * tile_m * (tile_n + 4) * 4;
+    return ((gpu.shared_bytes / KX("KX_PART", 2) - 2048) / residents() - 1024 - pooled_bytes) / stage_bytes();
+  }
+};
 
 Launch write(const kernel::Step& step, const Tiling& t, const Setting& setting) {
   const Matmul& m = std::get<Matmul>(step.work);
-  const int64_t steps = divide_up(runs_of(m), int64_t{4} * t.warps);
-  const int64_t ahead = divide_up(steps, divide_up(steps, std::getenv("KX_AHEAD") ? atoi(std::getenv("KX_AHEAD")) : m.has_narrow_weights() ? 2 : 4));
+  const int64_t steps = divide_up(runs_of(m), int64_t{8} * t.warps);
   const int64_t tiles = divide_up(columns_of(m), t.tile_n);
-  const int residents = warps_of_an_sm(t) / t.warps;
-  const int64_t blocks = divide_up(tiles, divide_up(tiles, int64_t{setting.gpu.sms} * residents));
-  const int64_t batch_bytes = blocks * t.tile_n * ahead * t.warps * 64;
+  const int64_t blocks = std::min(tiles, int64_t{setting.gpu.sms} * t.residents());
+  const int64_t stages = std::min<int64_t>(t.most_stages(setting.gpu), divide_up(tiles, blocks) * steps);
   const int width = columns_of(m) % 2 == 0 ? 2 : 1;
   const auto is_constant = [&](const auto& view) { return !view || setting.is_constant(view->buffer); };
 
@@ -93,18 +94,20 @@ Launch write(const kernel::Step& step, const Tiling& t, const Setting& setting) 
       {"TILE_M", t.tile_m},
       {"TILE_N", t.tile_n},
       {"WARPS", t.warps},
-      {"AHEAD", ahead},
+      {"STEPS", steps},
+      {"STAGES", stages},
       {"WIDTH", width},
-      {"RESIDENTS", t.tile_m * t.tile_n > 8 * 16 ? 16 / t.warps : 2 * residents},
-      {"PREFETCHED", std::min(divide_up(prefetched_bytes, batch_bytes), tiles * steps)},
-      {"LAST_BATCHES", divide_up(last_bytes, batch_bytes)},
+      {"RESIDENTS", t.residents()},
+      {"LAST_STEPS", std::max<int64_t>(1, stages * KX("KX_LAST", 4) / 4)},
       {"CONSTANT_WEIGHTS", std::ranges::all_of(std::array{std::optional(m.b), m.scale, m.zero, m.offset}, is_constant)}};
   for (const auto& [macro, value] : values) source.define(macro, value);
   source.define("INPUT", source.address(m.a));
   source.define("BIAS(c)", m.bias ? str("widen(", source.address(*m.bias), "[c])") : "0");
   write_epilogue(source, step, width);
   source.line(device_file("few_rows"));
-  return source.finish("kilnrt_few_rows", blocks, 32 * t.warps);
+  Launch launch = source.finish("kilnrt_few_rows", blocks, 32 * t.warps);
+  launch.shared_bytes = static_cast<int>(stages) * t.stage_bytes();
+  return launch;
 }
 
 }  // namespace
@@ -138,18 +141,17 @@ Candidates few_rows_candidates(const kernel::Step& step, const Setting& setting)
 
   const int tile_m = std::max(8, static_cast<int>(std::bit_ceil<uint64_t>(count)));
   std::vector<Tiling> tilings;
-  for (const int tile_n : {16, 32}) {
-    for (const int warps : {8, 16, 4}) {
-      const bool fits = warps * tile_m * (tile_n + 4) * 4 <= 40 << 10;
-      if (fits && (warps == 4 || runs_of(*m) > 2 * warps)) tilings.push_back({tile_m, tile_n, warps});
-    }
+  for (const auto& [tile_n, warps] : {std::pair(16, 8), {32, 8}, {16, 16}, {16, 4}, {32, 4}}) {
+    const Tiling t{tile_m, tile_n, warps};
+    // Sixteen warps have too few registers for more than eight rows.
+    if (t.most_stages(setting.gpu) >= (warps == 4 ? 1 : 2) && (warps < 16 || tile_m == 8)) tilings.push_back(t);
   }
-  // Tiles should fill the GPU with warps. Beyond that, wide ones read the rows less often.
+  // By the runs that the fullest SM goes through. Wide tiles read the rows less often.
   std::ranges::stable_sort(tilings, {}, [&](const Tiling& t) {
-    const double filled = 1.0 * divide_up(columns_of(*m), t.tile_n) * t.warps / (15.0 * setting.gpu.sms);
-    return 1 / std::min(filled, 1.0) + ((t.tile_n == 32) == (tile_m > 8) ? 0 : 0.5) + (t.warps == 8 ? 0 : 0.1);
+    const int64_t rounds = divide_up(divide_up(columns_of(*m), t.tile_n), int64_t{setting.gpu.sms} * t.residents());
+    return rounds * t.residents() * divide_up(runs_of(*m), int64_t{8} * t.warps) * t.warps * (t.tile_n + tile_m - 8);
   });
-  tilings.resize(std::min(tilings.size(), setting.breadth(is_small ? 1 : 3, 6)));
+  tilings.resize(std::min(tilings.size(), setting.breadth(is_small ? 1 : KX("KX_N", 3), 5)));
   Candidates candidates;
   for (const Tiling& t : tilings) {
     candidates.push_back({str("few rows ", t.tile_m, "x", t.tile_n, " ", t.warps, " warps"), [&, t] {

@@ -1,35 +1,45 @@
 // A product with so few rows that reading the weights is all its cost, with any epilogue.
 //
-// Weights go from memory straight to registers, where narrow ones are unpacked. They are the left operand
-// of the tensor cores, which then take 16 columns and 8 rows at once. A block takes tiles of columns in turn;
-// its WARPS share out the depth, and pool their sums. The order of the depth is free if both operands agree,
-// so each lane takes a whole run of each. A batch is the AHEAD runs of a column that a lane has on their way.
+// A block takes tiles of columns in turn. Its WARPS share out the depth, and pool their sums. In each step
+// a warp takes a cache line of each column, from a ring of STAGES that it fills for itself across the ends of
+// tiles. The weights are the left operand of the tensor cores, which then take 16 columns and 8 rows at once.
+// The order of the depth is free if both operands agree, so each lane takes whole runs of both.
 // The generator defines the constants, the addresses and the epilogue.
 
 constexpr int THREADS = 32 * WARPS;
-constexpr int BATCH_RUNS = AHEAD * WARPS * 4;
-constexpr int BATCHES = (RUNS + BATCH_RUNS - 1) / BATCH_RUNS;  // of a tile
+constexpr int LINE = 8;  // runs
 constexpr int TILES = (COLUMNS + TILE_N - 1) / TILE_N;
+constexpr int OWN_COLUMNS = TILE_N / 8;  // of a lane
 
-// Of this block's batches, counted over all its tiles.
-DEVICE int first_column(unsigned batch) { return (blockIdx.x + batch / BATCHES * gridDim.x) * TILE_N; }
-DEVICE int own_run(unsigned batch, int i) {
-  return batch % BATCHES * BATCH_RUNS + i * WARPS * 4 + threadIdx.x / 32 * 4 + threadIdx.x % 4;
-}
-DEVICE bool is_run(int run) { return RUNS % BATCH_RUNS == 0 || run < RUNS; }
+using Stage = Bits[TILE_N][LINE];
+using Sums = Sum[TILE_N / 16][TILE_M / 8][4];
 
-DEVICE void load_runs(const Params& p, Run (&runs)[TILE_N / 8], int batch, int i) {
+// Steps are counted over all the tiles of this block.
+DEVICE int first_column(unsigned step) { return (blockIdx.x + step / STEPS * gridDim.x) * TILE_N; }
+DEVICE int first_run(unsigned step) { return (step % STEPS * WARPS + threadIdx.x / 32) * LINE; }
+DEVICE bool is_run(int run) { return RUNS % (WARPS * LINE) == 0 || run < RUNS; }
+
+// Odd columns have their halves swapped, so that a warp reads from all the banks.
+DEVICE Bits& cell(Stage& stage, int x, int run) { return stage[x][run ^ x % 2 * 4]; }
+
+DEVICE void start_step(const Params& p, Stage& stage, int step) {
+  const int run = first_run(step) + threadIdx.x % LINE;
 #pragma unroll
-  for (int j = 0; j < TILE_N / 8; ++j) {
-    const int column = first_column(batch) + 8 * j + threadIdx.x % 32 / 4;
-    runs[j].load(p, column, own_run(batch, i), column < COLUMNS && is_run(own_run(batch, i)));
+  for (int i = 0; i < TILE_N; i += 32 / LINE) {
+    const int x = i + threadIdx.x % 32 / LINE;
+    const bool exists = first_column(step) + x < COLUMNS && is_run(run);
+    start_copy(&cell(stage, x, threadIdx.x % LINE), exists ? run_address(p, first_column(step) + x, run) : run_address(p, 0, 0), exists);
   }
+  end_group_of_copies();
 }
 
-DEVICE void prefetch_batch(const Params& p, unsigned batch, int line) {
-  const int column = first_column(batch) + line;
-  const int run = batch % BATCHES * BATCH_RUNS;
-  if (column < COLUMNS) prefetch(run_address(p, column, run), 16 * fn_min(BATCH_RUNS, RUNS - run));
+DEVICE void load_parameters(const Params& p, Run (&runs)[2][OWN_COLUMNS], int step, int half) {
+#pragma unroll
+  for (int i = 0; i < OWN_COLUMNS; ++i) {
+    const int column = first_column(step) + 8 * i + threadIdx.x % 32 / 4;
+    const int run = first_run(step) + 4 * half + threadIdx.x % 4;
+    runs[half][i].load_parameters(p, column, run, column < COLUMNS && is_run(run));
+  }
 }
 
 // Each block fetches a share for all.
@@ -41,9 +51,7 @@ DEVICE void prefetch_parameters(const T* first) {
   if (BYTES <= 4 << 20 && at < BYTES) prefetch((const char*)first + at, (int)fn_min<i64>(PIECE, BYTES - at));
 }
 
-using Sums = Sum[TILE_N / 16][TILE_M / 8][4];
-
-DEVICE void multiply_runs(const Params& p, Sums& sums, const Run (&runs)[TILE_N / 8], int run) {
+DEVICE void multiply_runs(const Params& p, Sums& sums, const Run (&runs)[OWN_COLUMNS], int run) {
   Pack<Element, RUN> inputs[TILE_M / 8];
 #pragma unroll
   for (int y = 0; y < TILE_M / 8; ++y) {
@@ -96,33 +104,45 @@ DEVICE void finish_tile(const Params& p, const Sums& sums, int column, const Ope
   });
 }
 
-KERNEL(kilnrt_few_rows, THREADS, RESIDENTS) {
-  const int batches = (TILES - blockIdx.x + gridDim.x - 1) / gridDim.x * BATCHES;
-  // Constant weights do not depend on the kernel before, so the first are on their way while it finishes.
+KERNEL(kilnrt_few_rows, THREADS, 2 * RESIDENTS) {
+  SIZED_AT_LAUNCH(Stage, rings);
+  Stage* const ring = rings + threadIdx.x / 32 * STAGES;
+  const int steps = (TILES - blockIdx.x + gridDim.x - 1) / gridDim.x * STEPS;
+  // Constant weights do not depend on the kernel before, so the ring fills while it finishes.
   if (!CONSTANT_WEIGHTS) wait_for_inputs();
-  Run runs[AHEAD][TILE_N / 8];
-#pragma unroll
-  for (int i = 0; i < AHEAD; ++i) load_runs(p, runs[i], 0, i);
-  for (int i = threadIdx.x; i < PREFETCHED * TILE_N; i += THREADS) prefetch_batch(p, 1 + i / TILE_N, i % TILE_N);
+  Run runs[2][OWN_COLUMNS];
+  load_parameters(p, runs, 0, 0);
+  load_parameters(p, runs, 0, 1);
   if (HAS_SCALE) prefetch_parameters(SCALES);
   if (HAS_ZERO || HAS_OFFSET) prefetch_parameters(SHIFTS);
+#pragma unroll 1
+  for (int step = 0; step < STAGES; ++step) start_step(p, ring[step], step);
   if (CONSTANT_WEIGHTS) wait_for_inputs();
 #pragma unroll 1
-  for (int batch = 0; batch < batches;) {
-    const int column = first_column(batch);
+  for (int step = 0; step < steps;) {
+    const int column = first_column(step);
     Operands operands[ITEMS];
     for_each_result(p, column, [&](int item, int y, int x) { fetch_operands(p, y, column + x, operands[item]); });
     Sums sums = {};
 #pragma unroll 1
-    for (int step = 0; step < BATCHES; ++step, ++batch) {
-      // Any sooner, and this kernel's weights would push the next one's out of the cache again.
-      if (batch == fn_max(batches - LAST_BATCHES, 0)) let_next_kernel_start();
-      if (threadIdx.x < TILE_N && PREFETCHED > 0) prefetch_batch(p, batch + 1 + PREFETCHED, threadIdx.x);
+    for (int i = 0; i < STEPS; ++i, ++step) {
+      // The next product's ring is to fill when the memory would otherwise be idle.
+      if (step == fn_max(steps - LAST_STEPS, 0)) let_next_kernel_start();
+      Stage& stage = ring[(unsigned)step % STAGES];
+      wait_for_groups<STAGES - 1>();
+      __syncwarp();
 #pragma unroll
-      for (int i = 0; i < AHEAD; ++i) multiply_runs(p, sums, runs[i], own_run(batch, i));
+      for (int j = 0; j < 2 * OWN_COLUMNS; ++j)
+        runs[j % 2][j / 2].bits = cell(stage, j / 2 * 8 + threadIdx.x % 32 / 4, j % 2 * 4 + threadIdx.x % 4);
+      __syncwarp();
+      start_step(p, stage, step + STAGES);
 #pragma unroll
-      for (int i = 0; i < AHEAD; ++i) load_runs(p, runs[i], batch + 1, i);
+      for (int half = 0; half < 2; ++half) {
+        multiply_runs(p, sums, runs[half], first_run(step) + 4 * half + threadIdx.x % 4);
+        load_parameters(p, runs, step + 1, half);
+      }
     }
     finish_tile(p, sums, column, operands);
   }
+  wait_for_copies();
 }

@@ -7,20 +7,20 @@ constexpr int RUN = 128 / WEIGHT_BITS;  // weights
 constexpr int RUNS = DEPTH / RUN;       // of a column
 constexpr int WORDS = RUN * sizeof(Element) / 4;
 
-DEVICE const char* run_address(const Params& p, int column, int run) {
-  return (const char*)WEIGHTS + column * (i64)COLUMN_BYTES + run * 16;
+using Bits = Pack<Weight, 16 / sizeof(Weight)>;
+
+DEVICE const Bits* run_address(const Params& p, int column, int run) {
+  return (const Bits*)WEIGHTS + column * (i64)COLUMN_PITCH + run;
 }
 
 struct Run {
-  Pack<Weight, 16 / sizeof(Weight)> bits;
+  Bits bits;
   Scale scale;
   Shift shift;  // a zero point or an offset
 
-  // One that is not wanted stands for zeros.
-  DEVICE void load(const Params& p, int column, int run, bool wanted) {
-    *this = {};
+  DEVICE void load_parameters(const Params& p, int column, int run, bool wanted) {
+    scale = {}, shift = {};
     if (!wanted) return;
-    load_once(bits.words, run_address(p, column, run));
     const i64 cell = (unsigned)run / (RUNS / GROUPS) * (i64)COLUMNS + column;
     if (HAS_SCALE) scale = SCALES[cell];
     if (HAS_ZERO || HAS_OFFSET) shift = SHIFTS[cell];
