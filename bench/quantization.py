@@ -40,20 +40,24 @@ def variants(
 
 
 def pieces(name: str, text: Path, count: int, length: int) -> torch.Tensor:
+    """Runs of tokens from evenly spaced places, since a model may know a text's opening by heart."""
     from transformers import AutoTokenizer
 
-    words = " ".join(text.read_text().split()[: count * length])
-    tokens = AutoTokenizer.from_pretrained(name)(words, add_special_tokens=False, verbose=False).input_ids
-    return torch.tensor(tokens[: count * length]).view(count, length)
+    words = text.read_text().split()
+    starts = [len(words) * (i + 1) // (count + 1) for i in range(count)]
+    passages = [" ".join(words[start : start + length]) for start in starts]
+    tokens = AutoTokenizer.from_pretrained(name)(passages, add_special_tokens=False).input_ids
+    return torch.tensor([row[:length] for row in tokens])
 
 
 def perplexity(text: Path) -> None:
     from transformers import AutoModelForCausalLM
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    batches = list(pieces(name, text, 8, 256).split(1))
+    passages = pieces(name, text, 20, 256).split(1)
+    calibration, batches = list(passages[::5]), [x for i, x in enumerate(passages) if i % 5]
     model = Tokens(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
-    for scheme, run in variants(model, batches, "int8", "fp8", "int4"):
+    for scheme, run in variants(model, calibration, "int8", "fp8", "int4", "int4, calibrated"):
         losses = [nn.functional.cross_entropy(run(x)[0, :-1], x[0, 1:]) for x in batches]
         print(f"{scheme}: perplexity {torch.stack(losses).mean().exp():.3f}", flush=True)
 
@@ -62,11 +66,11 @@ def embeddings(text: Path) -> None:
     from transformers import AutoModel
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    calibration, x = pieces(name, text, 128, 32).split(64)
+    calibration, x = pieces(name, text, 128, 32).view(64, 2, 32).transpose(0, 1).contiguous()
     model = Tokens(AutoModel.from_pretrained(name))
     want = model(x).mean(1)
     for scheme, run in variants(
-        model, [calibration], "int8", "int8, calibrated", "fp8", "fp8, calibrated", "int4"
+        model, [calibration], "int8", "int8, calibrated", "fp8", "int4", "int4, calibrated"
     ):
         cosines = nn.functional.cosine_similarity(run(x).mean(1), want)
         print(f"{scheme}: mean cosine {cosines.mean():.4f}, least {cosines.min():.4f}", flush=True)

@@ -44,7 +44,7 @@ def compile(
     `calibration` lists or else on the example.
 
     `quantize`, "fp8", "int8" or "int4", quantises the large linear layers of a copy. With `calibration`, a
-    list of arguments, "int8" covers activations and convolutions too.
+    list of arguments, "int8" covers activations and convolutions too, and "int4" loses less.
 
     A dict of models gives one engine with those `methods`, which hold weights and state of one name once.
     `inputs`, `kwarg_inputs` and `dynamic_shapes` are then dicts too, and no operator may need PyTorch.

@@ -31,6 +31,7 @@ def convolutional():
         ("fp8", False, 0.08),
         ("fp8", True, 0.08),
         ("int4", False, 0.12),
+        ("int4", True, 0.12),
     ],
 )
 def test_linear_layers(scheme, calibrates, loss, device):
@@ -79,6 +80,16 @@ def test_methods_and_tied_layers_hold_one_narrow_weight(tmp_path):
     assert (tmp_path / "model.kiln").stat().st_size < 1.15 * (2048 * 256 + 256 * 256 / 2)
 
 
+def test_calibration_spares_the_busiest_inputs_of_int4_weights_in_every_method():
+    model, sizes = mlp(), torch.ones(128).index_fill(0, torch.arange(0, 128, 32), 30)
+    x, samples = randn(50, 128) * sizes, {"calibrated": [randn(200, 128) * sizes]}
+    models, inputs = dict.fromkeys(["other", "calibrated"], model), {"other": [x], "calibrated": [x]}
+    fast = kilnrt.compile(models, inputs, quantize="int4", calibration=samples)
+    plain = kilnrt.compile(model, [x], quantize="int4")
+    assert torch.equal(fast.methods["other"](x), fast.methods["calibrated"](x))
+    assert distance(fast.methods["other"](x), model(x)) < 0.85 * distance(plain(x), model(x))
+
+
 def test_refit_takes_another_quantized_program():
     x, other = randn(3, 128), mlp()
     fast = kilnrt.compile(mlp(), [x], quantize="int4")
@@ -119,7 +130,7 @@ def test_bad_requests_say_what_to_do():
     model, x = mlp(), randn(2, 128)
     for settings, message in [
         ({"quantize": "int3"}, "must be one of"),
-        ({"quantize": "int4", "calibration": [x]}, "takes no calibration"),
+        ({"quantize": "int4", "calibration": [x / 0]}, "no finite range"),
         ({"quantize": "fp8", "calibration": []}, "calibration is empty"),
         ({"quantize": "fp8", "calibration": [x, randn(2, 5)]}, r"calibration\[1\] does not suit"),
         ({"quantize": "fp8", "calibration": [x / 0]}, "no finite range"),

@@ -76,7 +76,7 @@ class Editor:
             def run_node(self, n: Node) -> Any:
                 value = super().run_node(n)
                 if n in observers and value.numel():
-                    observers[n](value.float().cpu())
+                    observers[n](value.to("cpu", torch.float32, copy=True))
                 return value
 
         interpreter = Observing(self._program.graph_module, graph=self.graph)

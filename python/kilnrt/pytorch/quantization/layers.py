@@ -29,8 +29,13 @@ _TYPES = torch.float32, torch.float16, torch.bfloat16
 # Below these, quantising costs accuracy and gains nothing.
 _LEAST_SIDE, _LEAST_WEIGHTS, _LEAST_CHANNELS = 32, 4096, 16
 
-# By a weight's memory and what is done to it, so that methods and tied layers get the same tensors.
-Cache = dict[tuple[Any, ...], levels.Weight]
+
+class Cache:
+    """By a weight's memory, so that methods and tied layers get the same tensors."""
+
+    def __init__(self) -> None:
+        self.weights: dict[tuple[Any, ...], levels.Weight] = {}  # and by what is done to it
+        self.factors: dict[tuple[Any, ...], torch.Tensor] = {}  # of its inputs
 
 
 def _operator(node: Any) -> Any:
@@ -51,6 +56,11 @@ class Quantizer:
         self._editor, self._scheme, self._cache = Editor(program), scheme, cache
         self._nodes: list[Any] = list(self._editor.graph.nodes)
         self._parts: dict[tuple[Any, ...], list[Node]] = {}
+        self._factors: dict[int, Node] = {}
+        self._lookups = defaultdict(list)
+        for node in self._nodes:
+            if node.target is aten.embedding.default and (table := self._weight(node, 0)) is not None:
+                self._lookups[_place(table)].append(node)
         self.count = 0  # of the layers that are quantised
 
     @torch.no_grad()
@@ -60,6 +70,8 @@ class Quantizer:
         convolutions = []
         if self._scheme == "fp8":
             self._quantize_inputs(operands, calibration)
+        elif calibration is not None and self._scheme == "int4":
+            self._choose_factors(products, calibration)
         elif calibration is not None:
             convolutions = [node for node in self._nodes if self._is_large_convolution(node)]
             self._quantize_inputs(self._image_operands(convolutions), calibration)
@@ -137,29 +149,60 @@ class Quantizer:
 
     def _dequantized(self, user: Node, name: str, weight: torch.Tensor, scheme: str, key: Any) -> Node:
         key = key, scheme
-        if key not in self._cache:
+        if key not in self._cache.weights:
             if not weight.isfinite().all():
                 raise InputError(f"the weight '{name}' cannot be quantised: it is not finite")
-            self._cache[key] = levels.quantize_weight(weight, scheme)
+            factors = self._cache.factors.get(_place(weight))
+            balanced = weight if factors is None else weight.float() / factors
+            self._cache.weights[key] = levels.quantize_weight(balanced, scheme)
         if key not in self._parts:
-            parts = self._cache[key]._asdict().items()
+            parts = self._cache.weights[key]._asdict().items()
             self._parts[key] = [
                 self._editor.add_weight(f"{name}_{part}", x) for part, x in parts if x is not None
             ]
         return levels.dequantized_weight(self._editor, user, self._parts[key], weight.dtype)
 
+    def _matrix(self, product: Any) -> torch.Tensor:
+        """With a row for each output."""
+        _, position, is_transposed = _PRODUCTS[product.target]
+        weight = self._weight(product, position)
+        assert weight is not None
+        return weight.t() if is_transposed else weight
+
+    def _choose_factors(self, products: list[Any], calibration: Iterable[Any]) -> None:
+        """Layers with one input share their factors, so that whatever makes it can apply them."""
+        readers: dict[Node, list[torch.Tensor]] = defaultdict(list)
+        for node in products:
+            weight = self._matrix(node)
+            if levels.has_groups(weight) and not self._lookups[_place(weight)]:
+                readers[node.args[_PRODUCTS[node.target][0]]].append(weight)
+        seen: dict[Node, list[torch.Tensor]] = {x: [] for x in readers}
+        self._editor.observe(calibration, {x: values.append for x, values in seen.items()})
+        for x, weights in readers.items():
+            weights = [weight for weight in weights if _place(weight) not in self._cache.factors]
+            if not weights or not seen[x]:
+                continue
+            inputs = torch.cat([rows.reshape(-1, rows.shape[-1]) for rows in seen.pop(x)])
+            if not inputs.isfinite().all():
+                raise InputError(f"the calibration gives no finite range for '{x.name}'")
+            factors = levels.balancing_factors(torch.cat(weights), inputs)
+            self._cache.factors |= dict.fromkeys(map(_place, weights), factors)
+
+    def _scale_input(self, node: Any, name: str, factors: torch.Tensor) -> None:
+        if id(factors) not in self._factors:
+            self._factors[id(factors)] = self._editor.add_weight(f"{name}_factors", factors)
+        position = _PRODUCTS[node.target][0]
+        x = self._editor.call(node, aten.mul.Tensor, node.args[position], self._factors[id(factors)])
+        node.update_arg(position, x)
+
     def _quantize_matrices(self, products: list[Any]) -> None:
-        lookups = defaultdict(list)
-        for node in self._nodes:
-            if node.target is aten.embedding.default and (table := self._weight(node, 0)) is not None:
-                lookups[_place(table)].append(node)
         for node in products:
             _, position, is_transposed = _PRODUCTS[node.target]
-            name, weight = self._editor.name_of(node.args[position]), self._weight(node, position)
-            assert weight is not None
-            weight = weight.t() if is_transposed else weight
+            name, weight = self._editor.name_of(node.args[position]), self._matrix(node)
+            if (factors := self._cache.factors.get(_place(weight))) is not None:
+                self._scale_input(node, name, factors)
             # A tied embedding reads the same narrow table, for which four bits are too few.
-            tied = lookups[_place(weight)]
+            tied = self._lookups[_place(weight)] if factors is None else []
             scheme = "int8" if tied and self._scheme == "int4" else self._scheme
             for lookup in (each for each in tied if each.args[0].op == "placeholder"):
                 lookup.update_arg(0, self._dequantized(lookup, name, weight, scheme, _place(weight)))

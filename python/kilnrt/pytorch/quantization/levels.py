@@ -23,13 +23,28 @@ class Weight(NamedTuple):
     zero_point: torch.Tensor | None = None
 
 
+def has_groups(weight: torch.Tensor) -> bool:
+    return weight.shape[1] % _GROUP == 0
+
+
+def balancing_factors(weight: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
+    """AWQ: a factor for each input, which the weight then undoes, so that the busiest inputs lose least."""
+    from torchao.prototype.awq.core import AWQObserver
+    from torchao.quantization import IntxWeightOnlyConfig, PerGroup
+
+    config = IntxWeightOnlyConfig(torch.int4, PerGroup(_GROUP), ao.MappingType.ASYMMETRIC)
+    search = AWQObserver(weight.float(), None, config, scale_search_space_size=5)
+    search(inputs, None)
+    return search.calculate_qparams().reciprocal().to(weight.dtype)
+
+
 def quantize_weight(weight: torch.Tensor, scheme: str) -> Weight:
     """With a scale for each index of the first axis, or in int4 for each group of a row."""
     w, row = weight.float().contiguous(), (1, *weight.shape[1:])
     if scheme == "fp8":
         scale = ao._choose_scale_float8(w, list(row), hp_value_lb=_LEAST)
         return Weight(ao._quantize_affine_float8(w, scale), scale)
-    if scheme == "int4" and w.shape[1] % _GROUP == 0:
+    if scheme == "int4" and has_groups(w):
         group, types = (1, _GROUP), {"scale_dtype": torch.bfloat16, "zero_point_dtype": torch.int8}
         scale, zero = ao.choose_qparams_affine(
             w, ao.MappingType.ASYMMETRIC, group, torch.int8, -8, 7, _LEAST, **types, keepdim=True

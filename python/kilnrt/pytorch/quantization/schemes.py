@@ -25,15 +25,12 @@ def quantized(
         raise UnsupportedError("quantize= needs torchao: pip install 'kilnrt[quantization]'")
     from .layers import Cache, Quantizer
 
-    cache: Cache = {}
-    results, count = {}, 0
-    for name, program in programs.items():
-        if (calibration := calibrations.get(name)) is not None:
-            if scheme == "int4":
-                raise InputError("quantize='int4' leaves activations alone, and so takes no calibration")
-            if not (calibration := list(calibration)):
-                raise InputError("calibration is empty: give the arguments of one call at least")
-        quantizer = Quantizer(program, scheme, cache)
+    cache, results, count = Cache(), dict(programs), 0
+    # A shared weight is quantised once, so the methods with calibration go first.
+    for name in sorted(programs, key=lambda name: calibrations.get(name) is None):
+        if (calibration := calibrations.get(name)) is not None and not (calibration := list(calibration)):
+            raise InputError("calibration is empty: give the arguments of one call at least")
+        quantizer = Quantizer(programs[name], scheme, cache)
         results[name] = quantizer.run(calibration)
         count += quantizer.count
     if count == 0:
