@@ -1,4 +1,4 @@
-"""Shards a model over several processes, and compiles each one's part. The collectives stay in PyTorch.
+"""Shards a model over several processes, and compiles each one's part, with its collectives, to an engine.
 
 Usage: torchrun --nproc-per-node 2 examples/tensor_parallel.py
 It uses NCCL if there is a GPU for each process, and otherwise gloo on the CPU.
@@ -64,9 +64,14 @@ def main() -> None:
     torch.manual_seed(0)
     whole = nn.Sequential(Block(), Block()).eval().to(device)
     example, x = torch.randn(2, 8, WIDTH).to(device)
+    by_hand, by_dtensor = (
+        shard_by_hand(copy.deepcopy(whole)),
+        shard_with_dtensor(copy.deepcopy(whole), device),
+    )
+    options = {"require_full_compilation": True}
     compiled = {
-        "kilnrt.compile": kilnrt.compile(shard_by_hand(copy.deepcopy(whole)), [example]),
-        "torch.compile": torch.compile(shard_with_dtensor(copy.deepcopy(whole), device), backend=backend),
+        "kilnrt.compile": kilnrt.compile(by_hand, [example], **options),
+        "torch.compile": torch.compile(by_dtensor, backend=backend, options=options),
     }
     for name, fast in compiled.items():
         torch.testing.assert_close(fast(x), whole(x), rtol=1e-4, atol=1e-5)

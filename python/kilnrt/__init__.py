@@ -7,6 +7,7 @@ from .core import hooks
 from .core.native import library
 from .engine import Engine, refit
 from .errors import Error, ExportError, FallbackWarning, FormatError, InputError, UnsupportedError
+from .functions import register_collectives, register_function
 from .generation.compiler import compile_generator
 from .generation.generator import Generator
 from .moved import module_named as __getattr__  # noqa: F401
@@ -14,6 +15,7 @@ from .mutable import MutableModule
 from .targets import save_onnx, save_tensorrt
 
 hooks.install()
+register_collectives()
 
 MutableTorchTensorRTModule = MutableModule
 
@@ -43,6 +45,7 @@ __all__ = [
     "logging",
     "quantized_program",
     "refit",
+    "register_function",
     "runtime",
     "save",
     "save_onnx",

@@ -129,7 +129,7 @@ MODELS = {
     "inference_mode": (in_inference_mode, None),
     "other_results": (lambda x: (x.shape, None, {"sum": x.sum()}, x.numel() / 2), None),
     "flex_attention": (flex, None),
-    "unsigned": (lambda x: (x.abs() * 9).to(torch.uint64).float().sin(), "uint64"),
+    "unsigned": (lambda x: (x.abs() * 9).to(torch.uint64).float().sin(), None),
     "complex": (lambda x: (x.sin() * 2j).conj().abs(), None),
     "complex_without_converter": (lambda x: (x.sin() * 2j).atan().abs(), "complex"),
     "gradient": (gradient_in_autocast, "cannot export"),

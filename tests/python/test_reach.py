@@ -283,6 +283,12 @@ def padded_by_length(x, weight):
     )
 
 
+def unsigned(key, x):
+    casts = [key.to(dtype) for dtype in (torch.double, torch.float, torch.bfloat16, torch.int32, torch.bool)]
+    made = x.to(torch.uint64)
+    return casts, made, key == made, torch.cat([key[1:], made]), key.view(torch.int64), key.view(torch.double)
+
+
 @cases(
     Case("foreach", foreach, randn(6, 5), randn(5)),
     Case(
@@ -301,6 +307,13 @@ def padded_by_length(x, weight):
     *(
         Case(f"all_{t}", lambda x, t=t: all_bits(t, x), torch.arange(256).byte())
         for t in (torch.float8_e4m3fn, torch.float8_e5m2)
+    ),
+    Case(
+        "uint64",
+        unsigned,
+        # Beyond int64, two of them just past half way between neighbouring floats.
+        torch.tensor([0, 9, 2**63, 2**64 - 2, 2**63 + 2**39 + 1, 2**63 + 2**10 + 1], dtype=torch.uint64),
+        torch.tensor([0, 2.5, 1e18, 2.0**63, 1.5e19, 7]),
     ),
     Case("roi_pool", lambda x, boxes: ops.roi_pool(x, boxes, (2, 3), 0.5), *regions(3)),
     Case("ps_roi_pool", lambda x, boxes: ops.ps_roi_pool(x, boxes, 2), *regions(8)),
@@ -346,6 +359,7 @@ def test_statistics_that_only_kilnrt_can_export(device):
     ("function", "x", "why"),
     [
         (linalg.inv, torch.eye(33), "fixed size of 32 at most"),
+        (lambda x: x * 0.5, torch.ones(2, dtype=torch.uint64), "uint64 tensors are only moved"),
         (fft.rfft, randn(1031), "prime factor"),
         (lambda z: z.conj().mul_(2), complexes(2), "write through a conjugate view"),
         (lambda x: x.view(torch.uint8).view(torch.float32)[0].zero_(), randn(2), "view of another dtype"),

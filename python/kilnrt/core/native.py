@@ -37,9 +37,10 @@ DTYPES: tuple[str, ...] = (
     "float32",
     "float64",
 )
-DTYPES += ("float8_e4m3fn", "float8_e5m2", "uint16", "uint32")
-ITEM_SIZES = dict(zip(DTYPES, (1, 1, 1, 2, 4, 8, 2, 2, 4, 8, 1, 1, 2, 4), strict=True))
+DTYPES += ("float8_e4m3fn", "float8_e5m2", "uint16", "uint32", "uint64")
+ITEM_SIZES = dict(zip(DTYPES, (1, 1, 1, 2, 4, 8, 2, 2, 4, 8, 1, 1, 2, 4, 8), strict=True))
 ON_HOST, ON_DEVICE = 0, 1
+ARGUMENT_KINDS = "none", "tensor", "bool", "integer", "real", "text", "dtype", "list"
 
 
 class Tensor(ctypes.Structure):
@@ -54,6 +55,31 @@ class Tensor(ctypes.Structure):
 
 class Weight(ctypes.Structure):
     _fields_ = [("name", c_char_p), ("tensor", Tensor), ("strides", POINTER(c_int64))]
+
+
+class Argument(ctypes.Structure):
+    pass
+
+
+Argument._fields_ = [
+    ("kind", c_int32),
+    ("tensor", Tensor),
+    ("integer", c_int64),
+    ("real", ctypes.c_double),
+    ("text", c_char_p),
+    ("items", POINTER(Argument)),
+]
+
+
+class Invocation(ctypes.Structure):
+    _fields_ = [
+        ("arguments", POINTER(Argument)),
+        ("argument_count", c_size_t),
+        ("outputs", POINTER(Tensor)),
+        ("output_count", c_size_t),
+        ("stream", c_void_p),
+        ("device", c_int32),
+    ]
 
 
 class Options(ctypes.Structure):
@@ -116,6 +142,7 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "unsupported_nodes": [c_void_p, c_void_p, py_object],
     "input_layouts": [c_void_p, c_void_p],
     "supported_operators": [c_void_p],
+    "register_function": [c_char_p, c_char_p, c_void_p, c_void_p],
 }
 _ERRORS = {1: Error, 2: UnsupportedError, 3: InputError, 4: FormatError}
 # In the order of struct Python in capi/python.cpp.
@@ -196,6 +223,10 @@ def encode(name: Any, what: str) -> bytes:
     if not isinstance(name, str) or "\0" in name:
         raise InputError(f"the name of a {what} must be text with no null character, got {name!r}")
     return name.encode()
+
+
+def has_function(name: str, device: str) -> bool:
+    return bool(library.kilnrt_has_function(name.encode(), device.encode()))
 
 
 def text(function: Any, *arguments: Any) -> str:

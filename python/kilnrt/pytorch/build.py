@@ -15,6 +15,7 @@ from ..engine import Engine
 from ..errors import InputError, UnsupportedError
 from ..inputs import Input
 from ..progress import GRAPHS, logger, stage
+from .foreign.nodes import building_for
 from .module import CompiledModule
 from .program import NativeProgram, decompose, read, refusal, unsupported_nodes
 
@@ -64,7 +65,7 @@ def build_methods(
             native.library.kilnrt_build_methods, names, handles, len(read), options, kept=kept
         )
 
-    with stage("building the engine"):
+    with stage("building the engine"), building_for(next(iter(named), None)):
         engine = Engine(Session.first(_with_native([*programs.values()], build), origins.__getitem__))
         for name, method in engine.methods.items():
             _tune(method, leaves[name] or tree_leaves(programs[name].example_inputs))

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from ..core import arrays, native
 from ..errors import InputError, UnsupportedError
-from .partition import tensors_of
+from .partition import is_collective, tensors_of
 from .program import all_nodes, decompose, rewrite, unsupported_nodes
 from .serializer import is_transform
 
@@ -121,7 +121,12 @@ def _reasons(program: Any, rules: Rules) -> dict[Node, str]:
     reasons |= {
         calls[node.position]: node.reason for node in unsupported_nodes(program) if node.position >= 0
     }
-    return reasons | rules.reasons(program)
+    reasons |= rules.reasons(program)
+    if not reasons:
+        return reasons
+    # Engines would not keep them in one order on all ranks.
+    collectives = [node for node in calls if any(map(is_collective, _nested(node)))]
+    return dict.fromkeys(collectives, "a split model keeps collectives in PyTorch") | reasons
 
 
 def _decomposed(program: Any, rules: Rules) -> Any:

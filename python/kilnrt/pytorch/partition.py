@@ -61,10 +61,13 @@ def reads_strides(node: Node) -> bool:
     return "as_strided" in str(node.target)
 
 
+def is_collective(node: Node) -> bool:
+    return "c10d" in getattr(node.target, "namespace", "")
+
+
 def has_effect(node: Node) -> bool:
     """Collectives and random draws must keep their order, and happen once."""
-    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_random or "c10d" in getattr(node.target, "namespace", "")
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) or is_collective(node)
 
 
 def is_work(node: Node) -> bool:

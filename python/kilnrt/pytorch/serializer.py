@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..core import trees
 from ..errors import UnsupportedError
+from .foreign.nodes import write_foreign_nodes
 
 # A key among a node's custom metadata, which PyTorch's rewriting hands on: `precision` does not apply to it.
 STAYS_FLOAT32 = "stays_float32"
@@ -190,6 +191,7 @@ def _serialize_graph(program: Any) -> Any:
     serializer.serialize_treespec = trees.spec_to_json
     _fill_gaps(serializer)
     _take_short_cuts(serializer)
+    write_foreign_nodes(serializer)
     _stand_in_for_failures(serializer)
     module = program.graph_module
     # The serializer prints the whole graph for a log that is off.

@@ -68,6 +68,7 @@ Scalar Scalar::read(DType type, const void* address) {
     case DType::i32:
       return load<int32_t>(address);
     case DType::i64:
+    case DType::u64:
       return load<int64_t>(address);
     case DType::f16:
       return f16_to_float(load<uint16_t>(address));

@@ -9,7 +9,23 @@
 
 namespace kilnrt {
 
-enum class DType : uint8_t { boolean, u8, i8, i16, i32, i64, f16, bf16, f32, f64, f8e4m3, f8e5m2, u16, u32 };
+enum class DType : uint8_t {
+  boolean,
+  u8,
+  i8,
+  i16,
+  i32,
+  i64,
+  f16,
+  bf16,
+  f32,
+  f64,
+  f8e4m3,
+  f8e5m2,
+  u16,
+  u32,
+  u64
+};
 
 enum class TypeKind : uint8_t { boolean, integer, floating };
 
@@ -40,6 +56,8 @@ inline constexpr DTypeFacts dtype_facts[] = {
     {DType::f8e5m2, "float8_e5m2", 1, TypeKind::floating, DType::f32, 0, 0, 57344, 0x1p-14},
     {DType::u16, "uint16", 2, TypeKind::integer, DType::i32, 0, UINT16_MAX},
     {DType::u32, "uint32", 4, TypeKind::integer, DType::i64, 0, UINT32_MAX},
+    // It is only moved and cast, as the int64 with its bits.
+    {DType::u64, "uint64", 8, TypeKind::integer, DType::i64, 0, static_cast<int64_t>(UINT64_MAX)},
 };
 
 constexpr const DTypeFacts& facts_of(DType type) { return dtype_facts[static_cast<int>(type)]; }

@@ -18,7 +18,7 @@ static_assert(static_cast<int>(DType::boolean) == KILNRT_BOOL &&
               static_cast<int>(DType::bf16) == KILNRT_BFLOAT16 &&
               static_cast<int>(DType::f64) == KILNRT_FLOAT64 &&
               static_cast<int>(DType::f8e4m3) == KILNRT_FLOAT8_E4M3FN &&
-              static_cast<int>(DType::u32) == KILNRT_UINT32);
+              static_cast<int>(DType::u64) == KILNRT_UINT64);
 
 struct kilnrt_program {
   Program program;

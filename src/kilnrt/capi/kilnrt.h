@@ -56,7 +56,8 @@ enum {
   KILNRT_FLOAT8_E4M3FN = 10,
   KILNRT_FLOAT8_E5M2 = 11,
   KILNRT_UINT16 = 12,
-  KILNRT_UINT32 = 13
+  KILNRT_UINT32 = 13,
+  KILNRT_UINT64 = 14
 };
 
 /* A GPU engine copies host memory in and out, and waits for results on the host. A page-locked input is
@@ -82,6 +83,53 @@ typedef struct kilnrt_weight {
   kilnrt_tensor tensor;
   const int64_t* strides; /* in elements; NULL for row-major */
 } kilnrt_weight;
+
+/* --- Functions for custom operators */
+
+enum {
+  KILNRT_ARGUMENT_NONE = 0,
+  KILNRT_ARGUMENT_TENSOR = 1,
+  KILNRT_ARGUMENT_BOOL = 2,
+  KILNRT_ARGUMENT_INTEGER = 3,
+  KILNRT_ARGUMENT_REAL = 4,
+  KILNRT_ARGUMENT_TEXT = 5,
+  KILNRT_ARGUMENT_DTYPE = 6,
+  KILNRT_ARGUMENT_LIST = 7
+};
+
+typedef struct kilnrt_argument {
+  int32_t kind;
+  kilnrt_tensor tensor;
+  int64_t integer; /* also a bool, a dtype, or the length of a list */
+  double real;
+  const char* text;
+  const struct kilnrt_argument* items; /* of a list */
+} kilnrt_argument;
+
+/* All of it lasts only until the function returns. Later versions may add fields at the end. */
+typedef struct kilnrt_invocation {
+  /* In the order of the operator's schema, defaults included. The function may write only to the tensors
+   * that the schema says it changes. On a GPU every tensor is aligned to 16 bytes. */
+  const kilnrt_argument* arguments;
+  size_t argument_count;
+  /* To be filled. They have the types that the operator's fake kernel gives for these arguments. */
+  const kilnrt_tensor* outputs;
+  size_t output_count;
+  void* stream;   /* the cudaStream_t to queue the work on */
+  int32_t device; /* the GPU's number, which is current; -1 on the CPU */
+} kilnrt_invocation;
+
+/* Runs on the thread that called the engine, and must not call that engine. It returns NULL, or the cause
+ * of its failure, which is copied at once. */
+typedef const char* (*kilnrt_function)(void* user, const kilnrt_invocation* invocation);
+
+/* From now on all engines on `device`, "cpu" or "cuda", call this for the operator `name`, such as
+ * "mylib::scale" or "mylib::scale.overload". An engine that needs a function loads only after this. NULL
+ * takes one away. */
+kilnrt_status kilnrt_register_function(const char* name, const char* device, kilnrt_function function,
+                                       void* user);
+/* Nonzero if there is one. */
+int kilnrt_has_function(const char* name, const char* device);
 
 /* --- Engines */
 

@@ -154,6 +154,10 @@ void kilnrt_python_report(Object callable, const kilnrt_unsupported_node* node) 
   call_unless_raised(callable, "n", node);
 }
 
+const char* kilnrt_python_function(Object callable, const kilnrt_invocation* invocation) {
+  return call_unless_raised(callable, "n", invocation) ? nullptr : "Python raised an exception";
+}
+
 void kilnrt_python_convert(Object callable, void* session, const char* node) {
   call_unless_raised(callable, "ny", session, node);
 }

@@ -95,6 +95,7 @@ Match find_complex_converter(const aten::Node& node) {
   if (is_among(node,
                "cond while_loop scan map_impl invoke_subgraph wrap_with_autocast wrap_with_set_grad_enabled"))
     return real;
+  if (node.target == "kilnrt.foreign") return real;  // which refuses by its operator's name
   if (!node.target.starts_with("aten.")) return {};
   std::string_view name = plain_name(node);
   if (real.copies) name.remove_suffix(std::string_view("_copy").size());

@@ -15,6 +15,7 @@ namespace kilnrt {
   X(activation) \
   X(binary) \
   X(bits) \
+  X(calls) \
   X(complex) \
   X(contraction) \
   X(control) \

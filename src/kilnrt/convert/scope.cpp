@@ -48,6 +48,17 @@ std::vector<Argument> leaves_of(const std::vector<Argument>& arguments) {
   return leaves;
 }
 
+bool has_uint64(const aten::Node& node, const aten::Graph& graph) {
+  const auto holds = [&](const auto& self, const Argument& argument) -> bool {
+    const auto meta =
+        argument.kind == Argument::Kind::name ? graph.values.find(argument.text) : graph.values.end();
+    return (meta != graph.values.end() && meta->second.dtype == DType::u64) ||
+           std::ranges::any_of(argument.items, [&](const Argument& item) { return self(self, item); });
+  };
+  return std::ranges::any_of(node.results, [&](const Argument& x) { return holds(holds, x); }) ||
+         std::ranges::any_of(node.arguments, [&](const auto& named) { return holds(holds, named.second); });
+}
+
 // Tracing asserts things of numbers that only eager has, such as where a slice starts in memory.
 // Arithmetic on these has no result either, and the assertions fall away.
 bool computes_with_unknown(const aten::Node& node, const Names& names) {
@@ -175,7 +186,8 @@ void Scope::observe(const Datum& datum) {
 }
 
 Datum Scope::apply(const Row& row, const Call& call) const {
-  if (call.node().target.starts_with("higher_order.") || has_complex(call.node(), call.graph()))
+  if (call.node().target.starts_with("higher_order.") || call.node().target == "kilnrt.foreign" ||
+      has_complex(call.node(), call.graph()))
     return row.convert(call);
   if (autocast) return convert_autocast(row, call);
   if (conversion_.options.precision && !stays_float32 && !call.node().stays_float32)
@@ -235,6 +247,15 @@ void Scope::convert(const aten::Node& node, const Match& match, const aten::Grap
     for (const Argument& result : node.results) names[result.text] = {};
     return;
   }
+  // The converters of other operators may take any integer to fit an int64.
+  constexpr std::string_view moving =
+      "to _to_copy type_as clone copy cat stack index index_select gather embedding flip roll repeat where "
+      "eq "
+      "ne sym_size sym_numel _assert_tensor_metadata zeros zeros_like new_zeros empty empty_like new_empty";
+  const bool only_moves = match.row->is_view != nullptr || is_among(node, moving) ||
+                          node.target.starts_with("higher_order.") || node.target.starts_with("kilnrt.");
+  refuse_unless(only_moves || !has_uint64(node, graph),
+                "uint64 tensors are only moved, compared for equality and cast");
   std::vector<Datum> arguments;
   arguments.reserve(node.arguments.size());
   for (const auto& [name, argument] : node.arguments) arguments.push_back(look_up(argument, graph, names));

@@ -5,6 +5,7 @@
 
 #include "kilnrt/cpu/gemm/gemm.h"
 #include "kilnrt/cpu/pages.h"
+#include "kilnrt/plan/calls.h"
 
 namespace kilnrt::cpu {
 namespace {
@@ -13,6 +14,15 @@ using kernel::BufferId;
 using kernel::Step;
 
 bool is_empty(const kernel::View& view) { return count_of(view.sizes) == 0; }
+
+class CallOperation : public Operation {
+ public:
+  explicit CallOperation(kernel::Call step) : step_(std::move(step)) {}
+  void run(const Context& context) override { invoke({step_, context.addresses}); }
+
+ private:
+  kernel::Call step_;
+};
 
 // `step` has constant sizes.
 void add_step(Pipeline& pipeline, const Step& step, const std::optional<Output>& known) {
@@ -30,6 +40,8 @@ void add_step(Pipeline& pipeline, const Step& step, const std::optional<Output>&
     if (!is_empty(attention->out)) add_attention(pipeline, *attention);
   } else if (const auto* scan = std::get_if<kernel::Scan>(&step.work)) {
     pipeline.add(make_scan(*scan, pipeline.threads));
+  } else if (const auto* call = std::get_if<kernel::Call>(&step.work)) {
+    pipeline.add(std::make_unique<CallOperation>(*call));
   } else {
     pipeline.add(make_sort(std::get<kernel::Sort>(step.work), pipeline.threads));
   }
@@ -151,6 +163,8 @@ class CpuLauncher : public Launcher {
 LauncherFactory::LauncherFactory(const Plan& plan, std::span<const Step> steps)
     : patterns_(find_patterns(steps)) {
   for (Step& step : patterns_.steps) {
+    if (const auto* call = std::get_if<kernel::Call>(&step.work); call && call->attributes.kernel)
+      refuse_without_gpu(call->attributes);
     Precompiled& parts = precompiled_.emplace_back();
     if (const auto* work = std::get_if<kernel::Kernel>(&step.work)) parts.kernel = SmallKernel::of(*work);
     if (!has_narrow_blocks(step)) parts.output = Output::for_any_size(step);

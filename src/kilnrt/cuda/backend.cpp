@@ -5,6 +5,7 @@
 #include "kilnrt/cuda/driver/allocator.h"
 #include "kilnrt/cuda/driver/kernels.h"
 #include "kilnrt/cuda/kernels/generators.h"
+#include "kilnrt/cuda/launch/calls.h"
 #include "kilnrt/cuda/launch/launcher.h"
 #include "kilnrt/cuda/libraries/libraries.h"
 #include "kilnrt/cuda/tuning/gpu_bench.h"
@@ -53,9 +54,13 @@ class GpuBackend final : public Backend {
  public:
   GpuBackend(int ordinal, const BackendOptions& options)
       : device_(Device::get(ordinal)),
-        tuner_(new Tuner{device_.name(), device_.gpu(), options, {}, [&device = device_](Cache& cache) {
-                           return open_bench(device, cache);
-                         }}) {}
+        tuner_(new Tuner{
+            device_.name(),
+            device_.gpu(),
+            options,
+            {},
+            [&device = device_](Cache& cache) { return open_bench(device, cache); },
+            [&device = device_](const kernel::Call& call) { return call_tactic(call, &device); }}) {}
 
   kernel::Target target() const override {
     kernel::Target target = gpu_target();

@@ -27,9 +27,13 @@ bool fits_half(const std::vector<Node>& nodes, NodeId id, DType half, int depth 
          std::ranges::all_of(node.args, [&](NodeId arg) { return fits_half(nodes, arg, half, depth + 1); });
 }
 
+// A uint64 is only moved, so back ends need not know it.
+DType kernel_type(DType dtype) { return dtype == DType::u64 ? DType::i64 : dtype; }
+
 }  // namespace
 
 NodeId Emitter::add(Node node) {
+  node.dtype = kernel_type(node.dtype);
   size_t hash = node.index.hash() + static_cast<size_t>(node.fn) * 31 + node.buffer;
   hash = hash * 1000003 + std::hash<double>{}(node.value.as_double());
   for (const NodeId arg : node.args) hash = hash * 1000003 + arg;
@@ -77,7 +81,7 @@ NodeId Emitter::load(BufferId buffer, DType dtype, const Expr& position, NodeId 
 
 NodeId Emitter::cast(NodeId x, DType to) {
   const Node& node = nodes_[x];
-  if (node.dtype == to) return x;
+  if (node.dtype == kernel_type(to)) return x;
   if (node.kind == Kind::literal) return literal(node.value, to);
   const bool undoes_widening = node.kind == Kind::map && node.fn == Fn::cast &&
                                nodes_[node.args[0]].dtype == to && arithmetic_type(to) == node.dtype;

@@ -153,7 +153,8 @@ class Fusion {
     const Step* step = timeline_.at(time);
     if (!step) return;
     if (!can_host(*step)) {
-      if (is_unread(result_of(*step)->buffer)) timeline_.set(time, std::nullopt);
+      if (const View* result = result_of(*step); result && is_unread(result->buffer))
+        timeline_.set(time, std::nullopt);
       return;
     }
     const Kernel* kernel = code_of(*step);

@@ -80,9 +80,11 @@ class Lowering {
       lower_check(x, check->message);
     } else if (x.as<op::Bind>() || x.as<op::If>() || x.as<op::While>()) {
       end_block(x);
+    } else if (const auto* call = x.as<op::Call>()) {
+      lower_call(x, *call);
     } else if (const auto* result = x.as<op::Result>()) {
-      const auto block = std::ranges::find(result_.blocks, x->inputs[0], &Block::ending);
-      stored_[x->id] = dense_view(block->results[result->index], x.type(), row_major(x.rank()));
+      const BufferId buffer = results_.at(x->inputs[0]->id)[result->index];
+      stored_[x->id] = dense_view(buffer, x.type(), row_major(x.rank()));
     } else if (placements_[x->id].stored && count_of(x.shape()) != 0) {
       stored_[x->id] = store(x);
     }
@@ -111,9 +113,12 @@ class Lowering {
     return dense_view(result_.add_buffer({role, type}), type, order);
   }
 
+  View temporary(const Type& type) {
+    return dense_view(result_.add_buffer({Role::temporary, type}), type, row_major(std::ssize(type.shape)));
+  }
+
   View fresh_copy(Value x) {
-    const View view =
-        dense_view(result_.add_buffer({Role::temporary, x.type()}), x.type(), row_major(x.rank()));
+    const View view = temporary(x.type());
     write(x, view);
     return view;
   }
@@ -301,8 +306,7 @@ class Lowering {
     const Shape index = index_over(rows.shape());
     NodeId mask = none;
     const NodeId row = elements.code.index(elements.indexed(pages, {rows}, index, mask, *gather)[0]);
-    const View view =
-        dense_view(result_.add_buffer({Role::temporary, rows.type()}), rows.type(), row_major(2));
+    const View view = temporary(rows.type());
     append_kernel(elements, axes_in(index, row_major(2)), {}, {view.buffer, dot(index, view.strides), row},
                   gather);
     return checked_rows_.emplace_back(gather, view).second;
@@ -396,6 +400,27 @@ class Lowering {
     append_kernel(elements, axes_in(index, row_major(x.rank())), {}, {result_.faults, 0, code, fails}, x);
   }
 
+  // What it changes is a copy, which elide_copies spares if nothing else needs the old value.
+  void lower_call(Value x, const op::Call& attributes) {
+    Call call{attributes};
+    for (const Type& type : attributes.outputs) call.results.push_back(temporary(type));
+    for (const Value input : x->inputs) {
+      const bool is_changed = std::ranges::count(attributes.changed, std::ssize(call.inputs)) > 0;
+      const Axes order = row_major(input.rank());
+      const auto suits = [&](const View& view) {
+        return is_dense_in(view, order) && provably_multiple(view.offset * size_of(view.dtype), 16);
+      };
+      call.inputs.push_back(is_changed || count_of(input.shape()) == 0
+                                ? fresh_copy(input)
+                                : operand(input, input.dtype(), order, suits));
+      call.inputs.back().dtype = input.dtype();  // kernels load a uint64 as an int64
+      if (is_changed) call.results.push_back(call.inputs.back());
+    }
+    std::vector<BufferId>& results = results_[x->id];
+    for (const View& view : call.results) results.push_back(view.buffer);
+    result_.blocks.back().steps.push_back({.work = std::move(call), .name = x->origin->node});
+  }
+
   void end_block(Value x) {
     std::vector<BufferId> operands;
     for (const Value input : x->inputs) operands.push_back(fresh_copy(input).buffer);
@@ -407,6 +432,7 @@ class Lowering {
       for (const Value y : nested.outputs)
         block.results.push_back(result_.add_buffer({Role::temporary, y.type()}));
     }
+    results_[x->id] = block.results;
     result_.blocks.emplace_back();
   }
 
@@ -416,6 +442,7 @@ class Lowering {
   std::vector<std::optional<View>> stored_;
   std::map<std::tuple<int, DType, Axes>, View> copies_;
   std::vector<std::pair<Value, View>> checked_rows_;
+  std::map<int, std::vector<BufferId>> results_;  // of the layers that are read through Result
   Lowered result_;
 };
 

@@ -18,6 +18,8 @@ void visit_operands(AnyStep& step, const Visit& visit) {
     const auto one = [&]<typename Operand>(Operand& operand) {
       if constexpr (std::is_same_v<std::remove_const_t<Operand>, View>) {
         visit(operand, effect);
+      } else if constexpr (std::is_same_v<std::remove_const_t<Operand>, std::vector<View>>) {
+        for (auto& view : operand) visit(view, effect);
       } else if (operand) {
         visit(*operand, effect);
       }
@@ -37,6 +39,20 @@ void visit_operands(AnyStep& step, const Visit& visit) {
 template <typename AnyStep, typename Visit>
 void visit_views(AnyStep& step, const Visit& visit) {
   visit_operands(step, [&](auto& view, Effect /*effect*/) { visit(view); });
+}
+
+// Calls `visit` on each size that the step has outside its code.
+template <typename AnyStep, typename Visit>
+void visit_sizes(AnyStep& step, const Visit& visit) {
+  visit_views(step, [&](auto& view) {
+    visit(view.offset);
+    std::ranges::for_each(view.sizes, visit);
+    std::ranges::for_each(view.strides, visit);
+  });
+  if (auto* call = std::get_if<Call>(&step.work)) {
+    std::ranges::for_each(call->attributes.arguments, visit, &op::Call::Argument::integer);
+    if (call->attributes.kernel) std::ranges::for_each(call->attributes.kernel->grid, visit);
+  }
 }
 
 std::vector<BufferId> declared(const Step& step, Effect wanted) {
@@ -75,6 +91,7 @@ std::vector<View> views_of(const Step& step) {
 }
 
 const View* result_of(const Step& step) {
+  if (std::holds_alternative<Call>(step.work)) return nullptr;
   const View* last = nullptr;
   visit_views(step, [&](const View& view) { last = &view; });
   return last;
@@ -105,6 +122,7 @@ std::vector<BufferId> writes_of(const Step& step) {
 }
 
 bool overwrites(const Step& step) {
+  if (std::holds_alternative<Call>(step.work)) return true;
   const Kernel* kernel = code_of(step);
   return kernel && std::ranges::any_of(kernel->stores, [](const Store& store) { return store.mask != none; });
 }
@@ -132,11 +150,7 @@ std::vector<Expr> size_symbols_of(const Step& step) {
       }
     }
   };
-  visit_views(step, [&](const View& view) {
-    collect(view.offset);
-    std::ranges::for_each(view.sizes, collect);
-    std::ranges::for_each(view.strides, collect);
-  });
+  visit_sizes(step, collect);
   if (const Kernel* kernel = code_of(step)) {
     std::ranges::for_each(kernel->axes, collect);
     std::ranges::for_each(kernel->row, collect);
@@ -151,23 +165,18 @@ std::vector<Expr> size_symbols_of(const Step& step) {
 
 Step specialize(const Step& step, const SymbolValues& sizes) {
   Step result = step;
-  const auto settle = [&](Expr& e) { e = evaluate(e, sizes); };
-  visit_views(result, [&](View& view) {
-    settle(view.offset);
-    std::ranges::for_each(view.sizes, settle);
-    std::ranges::for_each(view.strides, settle);
-  });
+  visit_sizes(result, [&](Expr& e) { e = evaluate(e, sizes); });
   if (Kernel* kernel = code_of(result)) *kernel = specialize(*kernel, sizes);
   return result;
 }
 
 std::ostream& operator<<(std::ostream& out, const Step& step) {
   out << "  # " << step.name << "\n  ";
-  if (const View* result = result_of(step)) {
+  if (!std::holds_alternative<Kernel>(step.work)) {
     out << kind_of(step) << '\n';
-    visit_views(step, [&](const View& view) {
-      out << (&view == result ? "    to b" : "    from b") << view.buffer << " + " << view.offset << ": "
-          << view.dtype << view.sizes << " by " << view.strides << '\n';
+    visit_operands(step, [&](const View& view, Effect effect) {
+      out << (effect == Effect::write ? "    to b" : "    from b") << view.buffer << " + " << view.offset
+          << ": " << view.dtype << view.sizes << " by " << view.strides << '\n';
     });
     if (step.epilogue) out << "  then ";
   }

@@ -132,8 +132,25 @@ struct Sort {
   bool operator==(const Sort&) const = default;
 };
 
+// Every view is dense and row-major, and starts a multiple of 16 bytes into its buffer.
+struct Call {
+  op::Call attributes;
+  std::vector<View> inputs;
+  std::vector<View> results;  // the outputs, and then again those inputs that it changes
+
+  // What an argument's `tensor` stands for.
+  const View& tensor(size_t index) const {
+    return index < inputs.size() ? inputs[index] : results[index - inputs.size()];
+  }
+
+  static constexpr std::string_view kind = "call";
+  static auto reads(auto& self) { return std::tie(self.inputs); }
+  static auto writes(auto& self) { return std::tie(self.results); }
+  bool operator==(const Call&) const = default;
+};
+
 struct Step {
-  std::variant<Kernel, Matmul, Convolution, Attention, Scan, Sort> work;
+  std::variant<Kernel, Matmul, Convolution, Attention, Scan, Sort, Call> work;
   // Elementwise work after a Matmul or Convolution, and then the only reader of its `out`. Run as an
   // ordinary kernel it is right; a back end does better to apply it before the product is stored.
   // It has one axis for each of the product's, in memory order ([B..., M, N] or [N, S..., O]), no
@@ -152,12 +169,12 @@ std::vector<View> views_of(const Step& step);
 // Each buffer once. A step that changes part of a buffer only writes it.
 std::vector<BufferId> reads_of(const Step& step);
 std::vector<BufferId> writes_of(const Step& step);
-// Whether it may overwrite what an earlier step wrote, as a scatter does. Such stores have a mask;
-// all other writes to one buffer touch different elements, and may run in any order.
+// Whether it may overwrite what an earlier step wrote, as a scatter or a Call does. A kernel's stores then
+// have a mask; all other writes to one buffer touch different elements, and may run in any order.
 bool overwrites(const Step& step);
 // Calls `visit` on every mention of a buffer, which it may change.
 void visit_buffers(Step& step, const std::function<void(BufferId&)>& visit);
-// The `out` of any step but a kernel.
+// The `out` of any step but a kernel or a Call.
 const View* result_of(const Step& step);
 // The size symbols that the step uses.
 std::vector<Expr> size_symbols_of(const Step& step);

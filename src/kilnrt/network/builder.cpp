@@ -48,6 +48,19 @@ Values present(Values values) {
   return values;
 }
 
+// A number beyond int64 is halved first. Its lowest bit stays, so that it rounds as the whole would.
+Value float_of_unsigned(Value x, DType to) {
+  const Value bits = cast(x, DType::i64);
+  const Value half = (map(Fn::shr, bits, 1) & int64_t{INT64_MAX}) | (bits & 1);
+  return select(lt(bits, 0), cast(half, to) * 2, cast(bits, to));
+}
+
+Value unsigned_of_float(Value x) {
+  const Value is_low = lt(x, 0x1p63);
+  const Value bits = cast(select(is_low, x, x - 0x1p63), DType::i64);
+  return cast(select(is_low, bits, bits | int64_t{INT64_MIN}), DType::u64);
+}
+
 }  // namespace
 
 Value input(Network& network, std::string name, Type type) {
@@ -120,6 +133,8 @@ Value select(Value condition, const Operand& if_true, const Operand& if_false) {
 
 Value cast(Value x, DType to) {
   if (x.dtype() == to) return x;
+  if (x.dtype() == DType::u64 && is_float(to)) return cast(float_of_unsigned(x, arithmetic_type(to)), to);
+  if (to == DType::u64 && is_float(x.dtype())) return unsigned_of_float(widen(x));
   if (const auto number = literal_of(x)) return full(x.network(), *number, to, x.shape());
   return x.network().add(op::Map{Fn::cast}, {x}, {to, x.shape()});
 }

@@ -248,7 +248,7 @@ struct Check {
   bool operator==(const Check&) const = default;
 };
 
-// Nested networks see their parent's size symbols. If and While are read through Result alone.
+// Nested networks see their parent's size symbols. If, While and Call are read through Result alone.
 // (rank-0 bool, operands...)
 struct If {
   std::shared_ptr<const Network> then_branch, else_branch;
@@ -259,6 +259,39 @@ struct If {
 struct While {
   std::shared_ptr<const Network> condition, body;
   bool operator==(const While&) const = default;
+};
+
+// Foreign work on dense, row-major tensors: the function that is registered under `name` (plan/calls.h), or a
+// compiled GPU kernel. Nothing is known of what it does, so it always runs, once, and is never folded.
+// Its results are new tensors of the types `outputs`, and then the inputs `changed`, as it leaves them.
+struct Call {
+  struct Argument {
+    enum class Kind : uint8_t { none, tensor, boolean, integer, real, text, dtype, list };
+    Kind kind = Kind::none;
+    // A number's or a dtype's value. A list's length: its items follow it. For a kernel, how many bytes into
+    // a tensor its pointer is.
+    Expr integer = 0;
+    int tensor = 0;  // among the inputs, and then the outputs
+    double real = 0;
+    std::string text = {};
+    bool operator==(const Argument&) const = default;
+  };
+
+  // Its entry is `name`. It takes pointers, and the low bytes of integers.
+  struct Kernel {
+    std::string cubin;
+    int architecture;  // 10 * major + minor
+    Shape grid;        // three sizes
+    int threads, shared_bytes;
+    bool operator==(const Kernel&) const = default;
+  };
+
+  std::string name;
+  std::vector<Argument> arguments;
+  std::vector<Type> outputs;
+  std::vector<int> changed = {};  // in ascending order
+  std::optional<Kernel> kernel = {};
+  bool operator==(const Call&) const = default;
 };
 
 struct Result {
@@ -272,7 +305,7 @@ using Op = std::variant<op::Input, op::Constant, op::State, op::Literal, op::Siz
                         op::Map, op::Reshape, op::Permute, op::Slice, op::Broadcast, op::Pad, op::Concat,
                         op::Gather, op::Scatter, op::Reduce, op::Scan, op::Sort, op::Pool, op::Softmax,
                         op::Normalization, op::Matmul, op::Convolution, op::Attention, op::Bind, op::Check,
-                        op::If, op::While, op::Result, op::Quantize, op::Dequantize>;
+                        op::If, op::While, op::Result, op::Quantize, op::Dequantize, op::Call>;
 
 std::string_view name_of(const Op& op);
 

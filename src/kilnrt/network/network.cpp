@@ -24,7 +24,8 @@ size_t hash_of(const Layer& layer) {
 
 // Two of these are different things even when they look alike.
 bool has_identity(const Op& op) {
-  return std::holds_alternative<op::Input>(op) || std::holds_alternative<op::State>(op);
+  return std::holds_alternative<op::Input>(op) || std::holds_alternative<op::State>(op) ||
+         std::holds_alternative<op::Call>(op);
 }
 
 }  // namespace

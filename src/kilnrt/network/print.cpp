@@ -48,6 +48,9 @@ struct Attributes {
   std::string operator()(const op::Dequantize& a) const { return a.packed ? " packed" : ""; }
   std::string operator()(const op::Bind& a) const { return str(" ", a.symbol); }
   std::string operator()(const op::Check& a) const { return str(" ", std::quoted(a.message)); }
+  std::string operator()(const op::Call& a) const {
+    return str(" ", std::quoted(a.name), a.kernel ? str(" over ", a.kernel->grid) : "");
+  }
   std::string operator()(const op::Result& a) const { return str(" ", a.index); }
   std::string operator()(const op::Pool& a) const {
     constexpr const char* kinds[] = {" sum", " max", " argmax"};
@@ -77,10 +80,11 @@ std::string names_of(const Values& values) {
 
 std::string_view name_of(const Op& op) {
   constexpr std::string_view names[] = {
-      "input",     "constant", "state", "literal",   "size",    "iota",          "seed",     "map",
-      "reshape",   "permute",  "slice", "broadcast", "pad",     "concat",        "gather",   "scatter",
-      "reduce",    "scan",     "sort",  "pool",      "softmax", "normalization", "matmul",   "convolution",
-      "attention", "bind",     "check", "if",        "while",   "result",        "quantize", "dequantize"};
+      "input",         "constant", "state",       "literal",    "size",      "iota",  "seed",
+      "map",           "reshape",  "permute",     "slice",      "broadcast", "pad",   "concat",
+      "gather",        "scatter",  "reduce",      "scan",       "sort",      "pool",  "softmax",
+      "normalization", "matmul",   "convolution", "attention",  "bind",      "check", "if",
+      "while",         "result",   "quantize",    "dequantize", "call"};
   static_assert(std::size(names) == std::variant_size_v<Op>);
   return names[op.index()];
 }

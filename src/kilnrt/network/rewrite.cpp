@@ -9,7 +9,7 @@ namespace {
 
 bool has_effect(const Layer& layer) {
   return std::holds_alternative<op::Bind>(layer.op) || std::holds_alternative<op::Check>(layer.op) ||
-         std::holds_alternative<op::Input>(layer.op);
+         std::holds_alternative<op::Input>(layer.op) || std::holds_alternative<op::Call>(layer.op);
 }
 
 bool has_symbolic_attribute(Value x) {
@@ -59,7 +59,7 @@ std::vector<bool> constant_layers(const Network& network) {
   for (const Layer& layer : network.layers()) {
     const Value x(&layer);
     const bool fixed_source = x.as<op::Constant>() || x.as<op::Literal>() || x.as<op::Iota>();
-    const bool needs_host = x.as<op::If>() || x.as<op::While>();
+    const bool needs_host = x.as<op::If>() || x.as<op::While>() || x.as<op::Call>();
     constant[layer.id] = (fixed_source || !layer.inputs.empty()) && !needs_host && !x.as<op::Dequantize>() &&
                          is_static(x.shape()) && !has_symbolic_attribute(x) &&
                          std::ranges::all_of(layer.inputs, [&](Value input) { return constant[input->id]; });

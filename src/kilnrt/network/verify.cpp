@@ -17,9 +17,24 @@ class Verifier {
            "an input is missing or belongs to another network");
     for (const Expr& size : shape_) holds(1 - less(size, 0), "a size is negative");
     std::visit([&](const auto& attributes) { check(attributes); }, layer_.op);
+    const auto is_unsigned = [](Value x) { return x.dtype() == DType::u64; };
+    if (dtype_ == DType::u64 || std::ranges::any_of(in_, is_unsigned))
+      require<UnsupportedError>(ignores_sign(), "uint64 is only moved and cast: ", describe("it computes"));
   }
 
  private:
+  // Kernels hold a uint64 as the int64 with its bits.
+  bool ignores_sign() const {
+    const Value x(&layer_);
+    if (const auto* map = x.as<op::Map>()) {
+      if (map->fn == Fn::cast) return !is_float(dtype_) && !is_float(in_[0].dtype());
+      return map->fn == Fn::select || map->fn == Fn::eq || map->fn == Fn::ne;
+    }
+    if (const auto* scatter = x.as<op::Scatter>()) return !scatter->combine;
+    return !x.as<op::Reduce>() && !x.as<op::Scan>() && !x.as<op::Sort>() && !x.as<op::Pool>() &&
+           !x.as<op::Matmul>() && !x.as<op::Convolution>();
+  }
+
   std::string describe(const char* problem) const {
     std::vector<Type> types;
     for (const Value x : in_) types.push_back(x ? x.type() : Type{});
@@ -352,11 +367,50 @@ class Verifier {
            "the condition is not one bool");
   }
 
+  void check(const op::Call& a) const {
+    using Kind = op::Call::Argument::Kind;
+    int64_t items_due = 0;
+    for (const op::Call::Argument& argument : a.arguments) {
+      const Expr& number = argument.integer;
+      const auto is_below = [&](size_t end) {
+        return number.is_constant() && number.value() >= 0 && number.value() < end;
+      };
+      items_due = std::max<int64_t>(items_due - 1, 0);
+      if (argument.kind == Kind::tensor)
+        expect(argument.tensor >= 0 && argument.tensor < in_.size() + a.outputs.size(),
+               "there is no such tensor");
+      if (argument.kind == Kind::dtype) expect(is_below(std::size(dtype_facts)), "the dtype is unknown");
+      if (argument.kind == Kind::list) {
+        expect(is_below(a.arguments.size()), "a list lacks items");
+        items_due += number.value();
+      }
+      expect(!a.kernel || argument.kind == Kind::tensor || argument.kind == Kind::integer,
+             "a kernel takes only tensors and integers");
+    }
+    expect(items_due == 0, "a list lacks items");
+    int least = 0;
+    for (const int input : a.changed) {
+      expect(input >= least && input < in_.size(), "the changed inputs are not inputs, in order");
+      least = input + 1;
+    }
+    for (const Type& type : a.outputs) {
+      for (const Expr& size : type.shape) holds(1 - less(size, 0), "a size is negative");
+    }
+    expect(!a.kernel || a.kernel->grid.size() == 3, "the grid does not have three sizes");
+  }
+
   void check(const op::Result& a) const {
     inputs(1, 1);
+    if (const auto* call = in_[0].as<op::Call>()) {
+      std::vector<Type> types = call->outputs;
+      for (const int input : call->changed) types.push_back(in_[0]->inputs[input].type());
+      expect(a.index >= 0 && a.index < std::ssize(types), "there is no such result");
+      expect(types[a.index].dtype == dtype_, "the dtypes differ");
+      return same(types[a.index].shape, shape_);
+    }
     const auto* branch = in_[0].as<op::If>();
     const auto* loop = in_[0].as<op::While>();
-    expect(branch != nullptr || loop != nullptr, "its input is not an if or a while");
+    expect(branch != nullptr || loop != nullptr, "its input is not an if, a while or a call");
     const Values& results = branch ? branch->then_branch->outputs : loop->body->outputs;
     expect(a.index >= 0 && a.index < std::ssize(results), "there is no such result");
     same_types({results[a.index]}, {Value(&layer_)});

@@ -152,7 +152,7 @@ int64_t code_of(DType type) {
   static const std::map<DType, int64_t> codes = {
       {DType::f32, 1},     {DType::u8, 2},      {DType::i8, 3},   {DType::i16, 5},  {DType::i32, 6},
       {DType::i64, 7},     {DType::boolean, 9}, {DType::f16, 10}, {DType::f64, 11}, {DType::bf16, 16},
-      {DType::f8e4m3, 17}, {DType::f8e5m2, 19}, {DType::u16, 4},  {DType::u32, 12}};
+      {DType::f8e4m3, 17}, {DType::f8e5m2, 19}, {DType::u16, 4},  {DType::u32, 12}, {DType::u64, 13}};
   return codes.at(type);
 }
 

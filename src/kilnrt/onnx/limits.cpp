@@ -23,8 +23,8 @@ void list_ports(const Signature& signature, const Graph& graph, Lines& lines) {
   for (const auto& [kind, tensors] : {std::pair("input", &graph.inputs), {"output", &graph.outputs}}) {
     for (const auto& [name, type, bytes] : *tensors) {
       // To TensorRT, int8 means quantized.
-      constexpr DType lacking[] = {DType::f64, DType::i8,     DType::i16,   DType::u16,
-                                   DType::u32, DType::f8e4m3, DType::f8e5m2};
+      constexpr DType lacking[] = {DType::f64, DType::i8,  DType::i16,    DType::u16,
+                                   DType::u32, DType::u64, DType::f8e4m3, DType::f8e5m2};
       if (std::ranges::count(lacking, type.dtype) == 0) continue;
       lines.push_back(str(kind, " '", name, "': TensorRT has no ", type.dtype, " ", kind, "s"));
     }

@@ -334,6 +334,8 @@ class Translator {
     return {};
   }
 
+  static Name emit(const op::Call& a) { fail<UnsupportedError>("ONNX cannot hold a call of ", a.name); }
+
   Name emit(const op::Result& a) {
     const Names& results = results_.at(x_->inputs[0]->id);
     return results.empty() ? in(0) : results[a.index];

@@ -20,7 +20,7 @@ constexpr int strided_layout = 7;
 const std::map<int64_t, DType> dtypes = {
     {1, DType::u8},   {2, DType::i8},      {3, DType::i16},     {4, DType::i32},      {5, DType::i64},
     {6, DType::f16},  {7, DType::f32},     {8, DType::f64},     {12, DType::boolean}, {13, DType::bf16},
-    {28, DType::u16}, {29, DType::f8e4m3}, {30, DType::f8e5m2}, {34, DType::u32},
+    {28, DType::u16}, {29, DType::f8e4m3}, {30, DType::f8e5m2}, {34, DType::u32},     {35, DType::u64},
 };
 
 // By the type of their parts.
@@ -28,8 +28,8 @@ const std::map<int64_t, DType> complex_dtypes = {{10, DType::f32}, {11, DType::f
 
 using Names = std::map<int64_t, std::string>;
 const Names other_dtypes = {
-    {9, "complex32"},        {10, "complex64"},      {11, "complex128"}, {31, "float8_e4m3fnuz"},
-    {32, "float8_e5m2fnuz"}, {33, "float8_e8m0fnu"}, {35, "uint64"},
+    {9, "complex32"},        {10, "complex64"},       {11, "complex128"},
+    {31, "float8_e4m3fnuz"}, {32, "float8_e5m2fnuz"}, {33, "float8_e8m0fnu"},
 };
 const Names layouts = {{1, "sparse_coo"}, {2, "sparse_csr"}, {3, "sparse_csc"}, {4, "sparse_bsr"},
                        {5, "sparse_bsc"}, {6, "mkldnn"},     {7, "strided"}};

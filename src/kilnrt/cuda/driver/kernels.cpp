@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "kilnrt/base/error.h"
 #include "kilnrt/cuda/codegen/compiler.h"
 
 namespace kilnrt::cuda {
@@ -98,6 +99,25 @@ void load_kernels(const std::vector<Launch*>& launches, Device& device, const Ca
     launch->loaded = all_kernels.try_emplace({device.ordinal(), key}, kernel).first->second;
     lock.unlock();
   }
+}
+
+Owned<CUfunction> load_kernel(const std::string& entry, const op::Call::Kernel& kernel, Device& device) {
+  // From Hopper on, a kernel may use instructions that only its own architecture has.
+  const int own = device.gpu().architecture, wanted = kernel.architecture;
+  require<UnsupportedError>(own == wanted || (own / 10 == wanted / 10 && wanted < own && own < 90),
+                            "the kernel ", entry, " was compiled for sm_", wanted, ", but this GPU is sm_",
+                            own, ": build the engine on such a GPU");
+  const std::pair key(device.ordinal(), hash_of(entry + kernel.cubin));
+  std::unique_lock lock(kernels_mutex);
+  auto found = all_kernels.find(key);
+  if (found == all_kernels.end()) {
+    lock.unlock();
+    const auto fresh = load({.entry = entry, .shared_bytes = kernel.shared_bytes, .fills_gpu = true},
+                            {key.second, kernel.cubin}, device);
+    lock.lock();
+    found = all_kernels.try_emplace(key, fresh).first;
+  }
+  return {found->second, found->second->function};
 }
 
 void keep_kernel(const Launch& launch, Cache& cache) {

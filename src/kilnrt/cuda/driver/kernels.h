@@ -9,6 +9,8 @@ namespace kilnrt::cuda {
 // Sets each launch's `loaded`, compiling what neither the device nor the cache has. All engines on a
 // device share its kernels.
 void load_kernels(const std::vector<Launch*>& launches, Device& device, const Cache& cache);
+// A kernel that was compiled elsewhere. Throws UnsupportedError if it is for another kind of GPU.
+Owned<CUfunction> load_kernel(const std::string& entry, const op::Call::Kernel& kernel, Device& device);
 // Puts a loaded kernel's machine code in the cache's memory.
 void keep_kernel(const Launch& launch, Cache& cache);
 // This may wait for the whole device, so it is left to builds.

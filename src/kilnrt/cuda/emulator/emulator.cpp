@@ -15,6 +15,7 @@
 #include "kilnrt/cuda/codegen/compiler.h"
 #include "kilnrt/cuda/codegen/source.h"
 #include "kilnrt/cuda/kernels/generators.h"
+#include "kilnrt/cuda/launch/calls.h"
 #include "kilnrt/cuda/launch/routine.h"
 #include "kilnrt/cuda/tuning/selection.h"
 #include "kilnrt/kernel/narrow.h"
@@ -65,8 +66,10 @@ class HostKernels {
     std::deque<Launch> copies;
     std::vector<Launch*> launches;
     for (const SizedTactic& tactic : tactics) {
-      for (const SizedAction& action : tactic.actions)
-        launches.push_back(&copies.emplace_back(*std::get<SizedLaunch>(action).launch));
+      for (const SizedAction& action : tactic.actions) {
+        if (const auto* sized = std::get_if<SizedLaunch>(&action))
+          launches.push_back(&copies.emplace_back(*sized->launch));
+      }
     }
     compile(launches, Gpu{}, Cache{});
     std::map<std::string, std::string> fresh;
@@ -85,8 +88,12 @@ class HostKernels {
   }
 
   void run(const SizedTactic& tactic, Addresses addresses) {
-    const std::scoped_lock lock(mutex_);
     for (const SizedAction& action : tactic.actions) {
+      if (const auto* call = std::get_if<LibraryCall>(&action)) {
+        call->run(addresses, nullptr);
+        continue;
+      }
+      const std::scoped_lock lock(mutex_);
       const auto& [launch, blocks, maps, numbers] = std::get<SizedLaunch>(action);
       std::vector<int64_t> params;
       for (const kernel::BufferId id : launch->buffers)
@@ -172,7 +179,12 @@ class HostRoutine final : public SegmentRoutine {
 class EmulatedBackend final : public Backend {
  public:
   explicit EmulatedBackend(const BackendOptions& options)
-      : tuner_(new Tuner{"emulated", {}, options, {}, [](Cache&) { return std::make_unique<NoBench>(); }}) {}
+      : tuner_(new Tuner{"emulated",
+                         {},
+                         options,
+                         {},
+                         [](Cache&) { return std::make_unique<NoBench>(); },
+                         [](const kernel::Call& call) { return call_tactic(call, nullptr); }}) {}
 
   // Products are spelled out as loops, except those that a portable kernel takes at every size.
   kernel::Target target() const override {

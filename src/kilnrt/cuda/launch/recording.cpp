@@ -14,7 +14,9 @@ Recording::Recording(const SizedSegment& segment, Device& device) : segment_(seg
   for (size_t i = 0; i < segment.steps.size(); ++i) {
     const SizedTactic& tactic = segment.tactic_of(i);
     const bool uses_moving = std::ranges::any_of(segment.problems.instances[i].buffers, moves);
-    if (uses_moving && tactic.tactic && tactic.tactic->uses_library()) {
+    const auto* call = std::get_if<kernel::Call>(&segment.steps[i].work);
+    const bool is_function = call != nullptr && !call->attributes.kernel;
+    if (is_function || (uses_moving && tactic.tactic && tactic.tactic->uses_library())) {
       pieces_.push_back({i});
       continue;
     }

@@ -1,5 +1,6 @@
 // A segment as CUDA graphs. The caller's inputs and outputs move from call to call and are never copied.
 // A generated kernel's node is given the new addresses; a library call that uses them runs between graphs.
+// So does a registered function, which may do more than queue work.
 #pragma once
 
 #include "kilnrt/cuda/driver/graph.h"

@@ -66,6 +66,7 @@ kernel::Target gpu_target() {
 }
 
 Expr result_count(const kernel::Step& step) {
+  if (std::holds_alternative<kernel::Call>(step.work)) return 1;  // it runs even if its tensors are empty
   const auto* loops = std::get_if<kernel::Kernel>(&step.work);
   return count_of(loops ? kernel::extents_of(loops->axes) : result_of(step)->sizes);
 }
@@ -85,7 +86,7 @@ Shape extents_of(const kernel::Step& step) {
     const Shape& q = attention->q.sizes;
     return {q[0] * q[1], q[2], attention->k.sizes[2], 2 * q[3]};
   }
-  return views_of(step).front().sizes;
+  return std::holds_alternative<kernel::Call>(step.work) ? Shape{1} : views_of(step).front().sizes;
 }
 
 Candidates candidates_for(const kernel::Step& step, const Setting& setting) {

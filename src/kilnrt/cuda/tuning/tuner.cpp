@@ -24,7 +24,7 @@ struct Task {
 size_t kernel_budget(const Tuner::Job& job, const std::vector<Tuner::Job>& jobs,
                      const BackendOptions& options) {
   const auto is_costly = [](const Tuner::Job& each) {
-    return !each.problem->is_static() && !std::holds_alternative<kernel::Kernel>(each.problem->step.work);
+    return !each.problem->is_static() && result_of(each.problem->step) != nullptr;
   };
   if (job.only || job.problem->is_static()) return SIZE_MAX;
   if (!is_costly(job)) return 16;
@@ -125,8 +125,12 @@ std::vector<Picks> Tuner::tune(const std::vector<Job>& jobs, const std::vector<G
   std::deque<Task> tasks;
   for (const Job& job : jobs) {
     const std::string topic = job.only ? bucket_text(*job.problem, *job.only) : "";
-    tasks.emplace_back(job, key_of(*job.problem, topic),
-                       key_of(*job.problem, str(topic, " sibling ", job.sibling)));
+    Task& task = tasks.emplace_back(job, key_of(*job.problem, topic),
+                                    key_of(*job.problem, str(topic, " sibling ", job.sibling)));
+    if (const auto* call = std::get_if<kernel::Call>(&job.problem->step.work)) {
+      task.picks = Picks{{{.tactic = std::make_shared<Tactic>(tactic_for_call(*call))}}};
+      task.is_done = true;
+    }
   }
   // Each round compiles all that it needs at once. In the first, siblings leave the timing to one of them.
   for (bool is_first = true; !std::ranges::all_of(tasks, &Task::is_done); is_first = false) {

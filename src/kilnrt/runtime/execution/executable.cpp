@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kilnrt/base/error.h"
+#include "kilnrt/plan/calls.h"
 #include "kilnrt/runtime/execution/folding.h"
 
 namespace kilnrt {
@@ -150,6 +151,7 @@ void Executable::compile_stage(const Plan& plan, Phase& phase, Symbols& known, C
     phase.nested.push_back(compile(nested, known, {}, loader));
   };
   if (const auto* segment = std::get_if<stage::Segment>(phase.stage)) {
+    require_functions(segment->steps, !backend_->is_on_host());
     phase.temporaries = lifetimes_of(plan, *segment);
     phase.routine = backend_->compile(plan, *segment, std::move(constants));
   } else if (const auto* bind = std::get_if<stage::Bind>(phase.stage)) {

@@ -159,6 +159,11 @@ KILNRT_RECORD(stored::Attributes, "op", field(1, "kind", r.kind), field(2, "attr
 KILNRT_RECORD(op::Window, "window", field(1, "size", r.size), field(2, "stride", r.stride),
               field(3, "before", r.before), field(4, "dilation", r.dilation),
               field(5, "adaptive", r.adaptive))
+KILNRT_RECORD(op::Call::Argument, "argument", field(1, "kind", r.kind), field(2, "integer", r.integer),
+              field(3, "tensor", r.tensor), field(4, "real", r.real), field(5, "text", r.text))
+KILNRT_RECORD(op::Call::Kernel, "kernel", field(1, "cubin", r.cubin),
+              field(2, "architecture", r.architecture), field(3, "grid", r.grid),
+              field(4, "threads", r.threads), field(5, "shared_bytes", r.shared_bytes))
 
 // --- Layers. A record's name is the layer's kind.
 
@@ -198,6 +203,8 @@ KILNRT_RECORD(op::Bind, "bind", field(1, "symbol", r.symbol))
 KILNRT_RECORD(op::Check, "check", field(1, "message", r.message))
 KILNRT_RECORD(op::If, "if", field(1, "then", r.then_branch), field(2, "else", r.else_branch))
 KILNRT_RECORD(op::While, "while", field(1, "condition", r.condition), field(2, "body", r.body))
+KILNRT_RECORD(op::Call, "call", field(1, "name", r.name), field(2, "arguments", r.arguments),
+              field(3, "outputs", r.outputs), field(4, "changed", r.changed), field(5, "kernel", r.kernel))
 KILNRT_RECORD(op::Result, "result", field(1, "index", r.index))
 
 #undef KILNRT_RECORD
@@ -220,6 +227,14 @@ inline const Names<Port::Kind>& names_of(Port::Kind /*any*/) {
 inline const Names<op::Pool::Kind>& names_of(op::Pool::Kind /*any*/) {
   using enum op::Pool::Kind;
   static const Names<op::Pool::Kind> names = {{sum, "sum"}, {max, "max"}, {argmax, "argmax"}};
+  return names;
+}
+
+inline const Names<op::Call::Argument::Kind>& names_of(op::Call::Argument::Kind /*any*/) {
+  using enum op::Call::Argument::Kind;
+  static const Names<op::Call::Argument::Kind> names = {
+      {none, "none"}, {tensor, "tensor"}, {boolean, "boolean"}, {integer, "integer"},
+      {real, "real"}, {text, "text"},     {dtype, "dtype"},     {list, "list"}};
   return names;
 }
 

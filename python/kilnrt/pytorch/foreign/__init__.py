@@ -1,0 +1,1 @@
+"""Operators whose work is not KilnRT's own: registered functions, collectives and Triton kernels."""

@@ -1,0 +1,59 @@
+#include "kilnrt/cuda/launch/calls.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "kilnrt/base/error.h"
+#include "kilnrt/cuda/driver/kernels.h"
+#include "kilnrt/plan/calls.h"
+
+namespace kilnrt::cuda {
+namespace {
+
+void launch(CUfunction function, const Invocation& invocation) {
+  const op::Call& call = invocation.step.attributes;
+  const op::Call::Kernel& kernel = call.kernel.value();
+  const std::vector<int64_t> grid = evaluate(kernel.grid, {});
+  if (std::ranges::min(grid) <= 0) return;
+  require<InputError>(grid[0] <= INT32_MAX && std::max(grid[1], grid[2]) <= UINT16_MAX, "the grid of ",
+                      call.name, " is too large at these sizes: ", join(grid));
+  // The driver takes as many bytes of each word as the kernel's parameter has.
+  std::vector<int64_t> words;
+  std::vector<void*> parameters;
+  words.reserve(call.arguments.size());
+  parameters.reserve(call.arguments.size());
+  for (const op::Call::Argument& argument : call.arguments) {
+    const bool is_pointer = argument.kind == op::Call::Argument::Kind::tensor;
+    void* start = is_pointer ? invocation.address_of(invocation.step.tensor(argument.tensor)) : nullptr;
+    parameters.push_back(&words.emplace_back(std::bit_cast<int64_t>(start) + argument.integer.value()));
+  }
+  KILNRT_CU(cuLaunchKernel, function, grid[0], grid[1], grid[2], kernel.threads, 1, 1, kernel.shared_bytes,
+            static_cast<CUstream>(invocation.stream), parameters.data(), nullptr);
+}
+
+Function runner_of(const op::Call& call, Device* device) {
+  if (!call.kernel) return invoke;
+  if (device == nullptr) return [&call](const Invocation& /*invocation*/) { refuse_without_gpu(call); };
+  const Device::Scope scope(*device);
+  return [function = load_kernel(call.name, *call.kernel, *device)](const Invocation& invocation) {
+    launch(function.get(), invocation);
+  };
+}
+
+}  // namespace
+
+Tactic call_tactic(const kernel::Call& call, Device* device) {
+  const int gpu = device != nullptr ? device->ordinal() : -1;
+  // It is copied for each new size, so it goes without its machine code.
+  kernel::Call light = call;
+  if (light.attributes.kernel) light.attributes.kernel->cubin.clear();
+  const LibraryAction action = [gpu, run = runner_of(call.attributes, device),
+                                step = kernel::Step{std::move(light)}](const SymbolValues& sizes) {
+    return LibraryCall{[gpu, run, sized = specialize(step, sizes)](Addresses addresses, Stream stream) {
+      run({std::get<kernel::Call>(sized.work), addresses.data(), stream, gpu});
+    }};
+  };
+  return {{action}};
+}
+
+}  // namespace kilnrt::cuda
