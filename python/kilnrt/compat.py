@@ -16,6 +16,7 @@ from .errors import FormatError, InputError, UnsupportedError
 from .inputs import Input as _Input
 from .inputs import arguments_of
 from .settings import IGNORED, TRANSLATED, check_names, show, translate  # noqa: F401
+from .streaming import WeightStreaming
 
 _IRS = "default", "dynamo", "exported_program", "fx", "torchscript", "ts", "torch_compile"
 
@@ -273,4 +274,5 @@ runtime = SimpleNamespace(
     enable_cudagraphs=contextlib.nullcontext,
     set_cudagraphs_mode=lambda enabled: None,
     optimization_profile=lambda module, profile: contextlib.nullcontext(module),
+    weight_streaming=WeightStreaming,
 )

@@ -31,13 +31,15 @@ def compile(
     allow_tf32: bool = True,
     thorough_tuning: bool = False,
     share_weights: bool = False,
+    weight_budget: int | str | None = None,
 ) -> Any:
     """Compiles an nn.Module, or an ExportedProgram, into a module that is called in the same way.
 
     `inputs` and `kwarg_inputs` hold example tensors or kilnrt.Input, and `dynamic_shapes` is as for
     torch.export. `device` is by default where the inputs are. `precision`, "float16" or "bfloat16",
     lowers the arithmetic of a float32 model. The engine has its own copy of the weights, unless
-    `share_weights` lets it read the model's in place: they must then not change, but for a refit.
+    `share_weights` lets it read the model's in place: they must then not change, but for a refit. With a
+    `weight_budget`, in bytes or "auto", a GPU keeps only that much of them, and streams the rest from the host.
 
     Whatever the precision, these stay in float32: `float32_ops`; nodes whose name or module path matches a
     pattern in `float32_nodes`; and those that meet a number beyond `float32_above`, on the arguments that
@@ -65,6 +67,7 @@ def compile(
         "allow_tf32": allow_tf32,
         "thorough_tuning": thorough_tuning,
         "share_weights": share_weights,
+        "weight_budget": weight_budget,
     }
     float32 = float32_ops, float32_nodes, float32_above
     with stage("compiling"), contextlib.ExitStack() as marks:

@@ -1,10 +1,11 @@
 """A compiled model. Nothing here needs torch."""
 
 import copy
+import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .core import arrays, native
 from .core.calls import Placement
@@ -18,7 +19,9 @@ from .generation.generator import SETTINGS_METHOD, Generator
 class Step(NamedTuple):
     """One launch, or a place where the host steps in."""
 
-    kind: str  # kernel, matmul, convolution, attention, scan or sort; bind, if, else, while or do
+    kind: (
+        str  # kernel, matmul, convolution, attention, scan, sort, call or fetch; bind, if, else, while or do
+    )
     name: str  # of the model's nodes
     epilogue: bool  # whether elementwise work is fused onto a matmul or a convolution
     depth: int  # within branches and loops
@@ -58,7 +61,15 @@ class Engine:
 
     @property
     def steps(self) -> list[Step]:
-        return [Step(**step) for step in self.info["steps"]]
+        return [Step(**step) for step in json.loads(self.describe("json"))["steps"]]
+
+    @property
+    def weight_budget(self) -> int | None:
+        return cast(int | None, json.loads(self.describe("json"))["memory"]["weight_budget"])
+
+    def set_weight_budget(self, size: int | None) -> None:
+        """Keeps at most this many bytes of weights on the GPU, and streams the others from the host."""
+        native.check(library.kilnrt_set_weight_budget(self._handle, native.as_budget(size)))
 
     def module(self) -> Any:
         """The engine as an nn.Module."""
@@ -144,14 +155,16 @@ def _unpickle(
     return Engine(deserialize(contents, device, lambda _: Origin(placement, specs)))
 
 
-def load(path: str | os.PathLike[str], device: Any = None, *, threads: int = 0) -> Any:
+def load(
+    path: str | os.PathLike[str], device: Any = None, *, threads: int = 0, weight_budget: int | None = None
+) -> Any:
     """Loads a .kiln file, or builds an engine from a .pt2 file. It needs no torch, and unpickles nothing.
 
     The default device is the one that a .kiln file was built for, if this machine has it; otherwise the
     first GPU, or else the CPU. An engine that chose its own device also takes torch tensors on the CPU.
-    The file of a generator gives a Generator.
+    The file of a generator gives a Generator. `weight_budget` is as for Engine.set_weight_budget.
     """
-    options = native.options(arrays.device_named(device), threads=threads)
+    options = native.options(arrays.device_named(device), threads=threads, weight_budget=weight_budget)
     handle = native.Handle(library.kilnrt_load, _encode_path(path), options)
     engine = Engine(Session.first(handle, lambda _: Origin(Placement(takes_host=device is None))))
     return Generator(engine) if SETTINGS_METHOD in engine.methods else engine

@@ -15,7 +15,7 @@ IGNORED = frozenset(
     """assume_dynamic_shape_support attn_bias_is_causal autocast_max_depth_of_reduction cache_built_engines
     cpu_memory_budget custom_engine_cache debug decompose_attention disabled_constant_fold_exclusions
     dla_global_dram_size dla_local_dram_size dla_sram_size dynamically_allocate_resources
-    enable_experimental_decompositions enable_resource_partitioning enable_weight_streaming engine_cache_dir
+    enable_experimental_decompositions enable_resource_partitioning engine_cache_dir
     engine_cache_size engine_capability fallback_data_dependent_ops hardware_compatible immutable_weights
     l2_limit_for_tiling lazy_engine_init make_refittable max_aux_streams num_avg_timing_iters
     offload_module_to_cpu pass_through_build_failures refit_identical_engine_weights reuse_cached_engines
@@ -33,6 +33,7 @@ TRANSLATED = frozenset(
         "autocast_max_output_threshold",
         "disable_tf32",
         "enable_autocast",
+        "enable_weight_streaming",
         "enabled_precisions",
         "optimization_level",
         "use_explicit_typing",
@@ -55,6 +56,8 @@ def translate(settings: Mapping[str, Any], also: Collection[str] = ()) -> dict[s
     own = {name: value for name, value in settings.items() if name in {*_OWN, *also} and value is not None}
     if settings.get("disable_tf32"):
         own["allow_tf32"] = False
+    if settings.get("enable_weight_streaming"):
+        own.setdefault("weight_budget", "auto")
     if (settings.get("optimization_level") or 0) >= 4:
         own["thorough_tuning"] = True
 

@@ -42,7 +42,8 @@ int main(int count, char** words) {
   const int64_t shape[] = {4, 8};
   const kilnrt_tensor in = {x, shape, 2, KILNRT_FLOAT32}, out = {y, shape, 2, KILNRT_FLOAT32};
   const kilnrt_call call = {&in, 1, &out, 1};
-  if (kilnrt_load("square.kiln", NULL, &engine) || kilnrt_run(engine, &call)) return !puts(kilnrt_last_error());
+  if (kilnrt_load("square.kiln", NULL, &engine) || kilnrt_run(engine, &call))
+    return !puts(kilnrt_last_error());
   return !printf("%g %g", y[0], y[1]);
 }
 """

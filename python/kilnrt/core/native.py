@@ -1,6 +1,7 @@
 """The C API of capi/kilnrt.h through ctypes, which serves every Python version and releases the GIL."""
 
 import ctypes
+import numbers
 import os
 import sys
 import threading
@@ -92,6 +93,7 @@ class Options(ctypes.Structure):
         ("thorough_tuning", c_int32),
         ("threads", c_int32),
         ("share_weights", c_int32),
+        ("weight_budget", POINTER(c_size_t)),
     ]
 
 
@@ -129,6 +131,7 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "synchronize": [c_void_p, c_void_p],
     "prepare": [c_void_p, c_void_p, c_size_t],
     "refit": [c_void_p, c_void_p, c_size_t],
+    "set_weight_budget": [c_void_p, c_void_p],
     "read_state": [c_void_p, c_void_p, py_object],
     "reset_state": [c_void_p],
     "generator_create": [c_void_p, c_void_p],
@@ -244,6 +247,15 @@ def tensor(address: int, dtype: str, shape: Sequence[int], location: int = ON_HO
     return Tensor(address, array(c_int64, shape), len(shape), DTYPES.index(dtype), location)
 
 
+def as_budget(size: Any) -> Any:
+    """A pointer to the number, or None for no limit."""
+    if size is None:
+        return None
+    if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 0:
+        raise InputError(f"a weight budget is a number of bytes, got {size!r}")
+    return ctypes.pointer(c_size_t(min(int(size), sys.maxsize)))
+
+
 def options(
     device: Any = None,
     precision: Any = None,
@@ -252,6 +264,7 @@ def options(
     thorough_tuning: bool = False,
     threads: int = 0,
     share_weights: bool = False,
+    weight_budget: int | None = None,
 ) -> Any:
     """A reference to a kilnrt_options. The device and the precision may be torch's objects."""
     choices = {None: 0, True: 1, False: 2}
@@ -259,6 +272,5 @@ def options(
         None if name is None else str(name).removeprefix("torch.").encode() for name in (device, precision)
     ]
     flags = [choices[flag] for flag in (tf32_matmul, tf32_convolution, thorough_tuning)]
-    return ctypes.byref(
-        Options(ctypes.sizeof(Options), *names, *flags, threads, choices[bool(share_weights)])
-    )
+    weights = choices[bool(share_weights)], as_budget(weight_budget)
+    return ctypes.byref(Options(ctypes.sizeof(Options), *names, *flags, threads, *weights))

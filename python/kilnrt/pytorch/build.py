@@ -15,6 +15,7 @@ from ..engine import Engine
 from ..errors import InputError, UnsupportedError
 from ..inputs import Input
 from ..progress import GRAPHS, logger, stage
+from ..streaming import automatic_budget
 from .foreign.nodes import building_for
 from .module import CompiledModule
 from .program import NativeProgram, decompose, read, refusal, unsupported_nodes
@@ -37,6 +38,7 @@ def build_methods(
     allow_tf32: bool = True,
     thorough_tuning: bool = False,
     share_weights: bool = False,
+    weight_budget: Any = None,
 ) -> Any:
     """As build_engine, with a method for each program."""
     names = native.array(ctypes.c_char_p, [native.encode(name, "method") for name in programs])
@@ -48,14 +50,18 @@ def build_methods(
     named = set(devices.values()) - {None}
     if len(named) > 1:
         raise InputError(f"the methods must be on one device, but they are on these: {devices}")
+    device = next(iter(named), None)
+    if weight_budget == "auto":
+        weight_budget = None if share_weights else automatic_budget(device)
     options = native.options(
-        next(iter(named), None),
+        device,
         None if precision in ("float32", torch.float32) else precision,
         tf32_matmul=allow_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
         tf32_convolution=allow_tf32 and torch.backends.cudnn.conv.fp32_precision == "tf32",
         thorough_tuning=thorough_tuning,
         threads=torch.get_num_threads(),
         share_weights=share_weights,
+        weight_budget=weight_budget,
     )
 
     def build(*read: NativeProgram) -> native.Handle:
@@ -65,7 +71,7 @@ def build_methods(
             native.library.kilnrt_build_methods, names, handles, len(read), options, kept=kept
         )
 
-    with stage("building the engine"), building_for(next(iter(named), None)):
+    with stage("building the engine"), building_for(device):
         engine = Engine(Session.first(_with_native([*programs.values()], build), origins.__getitem__))
         for name, method in engine.methods.items():
             _tune(method, leaves[name] or tree_leaves(programs[name].example_inputs))

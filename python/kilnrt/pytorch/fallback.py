@@ -13,6 +13,7 @@ from ..core import arrays
 from ..core.layouts import InputLayouts, shared_memory
 from ..core.signature import Signature, as_shape
 from ..errors import FallbackWarning, InputError, UnsupportedError
+from ..streaming import shares_of
 from . import report
 from .attributes import StandsIn
 from .build import build_engine
@@ -132,11 +133,18 @@ class FallbackModule(StandsIn):
         options["device"] = device if device == "cuda-emulated" else None
         self.report = report.of_split(split)
         pieces = split.partition.engines
-        self.engines = [build_engine(split.program_of(piece), **options) for piece in pieces]
-        self.joined = split.join(self.engines)
         self._engine_weights = [
             {split.specs[n].target for n in p.inputs if n in split.frozen} for p in pieces
         ]
+        budgets = [budget := options.pop("weight_budget", None)] * len(pieces)
+        if budget not in (None, "auto"):
+            sizes = [sum(split.tensors[name].nbytes for name in names) for names in self._engine_weights]
+            budgets = shares_of(budget, sizes)
+        self.engines = [
+            build_engine(split.program_of(piece), weight_budget=share, **options)
+            for piece, share in zip(pieces, budgets, strict=True)
+        ]
+        self.joined = split.join(self.engines)
         self._signature = signature_of(split.program)
 
         self._inputs: list[Any] = []  # of `joined`, with gaps for the caller's arguments

@@ -133,6 +133,7 @@ LoadOptions options_of(const kilnrt_options* caller) {
                      .thorough_tuning = options.thorough_tuning == KILNRT_YES,
                      .threads = std::max(options.threads, 0),
                      .share_weights = options.share_weights == KILNRT_YES};
+  if (options.weight_budget != nullptr) result.weight_budget = *options.weight_budget;
   if (options.device != nullptr) result.device = Device::parse(options.device);
   if (options.precision != nullptr) result.precision = parse_precision(options.precision);
   return result;
@@ -280,6 +281,10 @@ kilnrt_status kilnrt_prepare(kilnrt_engine* engine, const kilnrt_tensor* inputs,
 
 kilnrt_status kilnrt_refit(kilnrt_engine* engine, const kilnrt_weight* weights, size_t count) {
   return guarded([&] { engine_of(engine).refit_from(borrow_weights(host_weights(weights, count))); });
+}
+
+kilnrt_status kilnrt_set_weight_budget(kilnrt_engine* engine, const size_t* bytes) {
+  return guarded([&] { engine_of(engine).set_weight_budget(bytes ? std::optional(*bytes) : std::nullopt); });
 }
 
 kilnrt_status kilnrt_read_state(const kilnrt_engine* engine, kilnrt_allocator allocate, void* user) {

@@ -152,6 +152,9 @@ typedef struct kilnrt_options {
    * they must live, unchanged, until all its handles are freed. The copies that it does make, such as
    * packed ones, serve all such engines in the process that have weights with the same values. */
   int32_t share_weights;
+  /* By default all weights stay on the GPU. As for kilnrt_set_weight_budget, but so that they never have to
+   * fit there. */
+  const size_t* weight_budget;
 } kilnrt_options;
 
 /* Loads a .kiln file, or builds from a .pt2 file. `options` may be NULL, here and below. */
@@ -227,6 +230,10 @@ kilnrt_status kilnrt_prepare(kilnrt_engine* engine, const kilnrt_tensor* inputs,
  * values for state go to this session at once, and to the others when they are reset. Under
  * share_weights, a tensor that the engine shares already stays shared, and any other is copied. */
 kilnrt_status kilnrt_refit(kilnrt_engine* engine, const kilnrt_weight* weights, size_t count);
+/* Keeps at most this many bytes of the streamable weights on the GPU, for all methods and sessions. The
+ * others are kept in page-locked host memory, and come over in each call. NULL takes the limit away. It costs
+ * as much as a refit. "memory" of kilnrt_describe has "streamable" and "weight_budget". */
+kilnrt_status kilnrt_set_weight_budget(kilnrt_engine* engine, const size_t* bytes);
 /* Copies out the buffers that the model changes, to host memory from the allocator. They are numbered
  * as the "state" list of kilnrt_describe. */
 kilnrt_status kilnrt_read_state(const kilnrt_engine* engine, kilnrt_allocator allocate, void* user);

@@ -19,12 +19,6 @@ struct Readers {
   bool has_others = false;
 };
 
-bool is_lookup(const Kernel& kernel, const Node& load) {
-  return std::ranges::any_of(kernel.nodes, [&](const Node& node) {
-    return node.kind == Node::Kind::let && depends_on(load.index, node.index);
-  });
-}
-
 std::map<BufferId, Readers> readers_in(std::vector<Step>& steps) {
   std::map<BufferId, Readers> readers;
   for (Step& step : steps) {

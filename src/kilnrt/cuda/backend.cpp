@@ -5,7 +5,7 @@
 #include "kilnrt/cuda/driver/allocator.h"
 #include "kilnrt/cuda/driver/kernels.h"
 #include "kilnrt/cuda/kernels/generators.h"
-#include "kilnrt/cuda/launch/calls.h"
+#include "kilnrt/cuda/launch/fixed.h"
 #include "kilnrt/cuda/launch/launcher.h"
 #include "kilnrt/cuda/libraries/libraries.h"
 #include "kilnrt/cuda/tuning/gpu_bench.h"
@@ -60,7 +60,7 @@ class GpuBackend final : public Backend {
             options,
             {},
             [&device = device_](Cache& cache) { return open_bench(device, cache); },
-            [&device = device_](const kernel::Call& call) { return call_tactic(call, &device); }}) {}
+            [&device = device_](const kernel::Step& step) { return fixed_tactic(step, &device); }}) {}
 
   kernel::Target target() const override {
     kernel::Target target = gpu_target();
@@ -86,6 +86,7 @@ class GpuBackend final : public Backend {
 
   Memory allocate(size_t size) override { return device_.memory().allocate(size); }
   Memory allocate_shared(size_t size) override { return device_.memory().allocate_shared(size); }
+  Memory allocate_pinned(size_t size) override { return device_.memory().allocate_pinned(size); }
 
   // Each allocation waits for the driver.
   bool packs_constants() const override { return true; }

@@ -72,6 +72,12 @@ std::vector<T> distinct(std::vector<T> items, Order order = {}) {
 
 }  // namespace
 
+bool is_lookup(const Kernel& kernel, const Node& load) {
+  return std::ranges::any_of(kernel.nodes, [&](const Node& node) {
+    return node.kind == Node::Kind::let && depends_on(load.index, node.index);
+  });
+}
+
 const Kernel* code_of(const Step& step) {
   if (const auto* attention = std::get_if<Attention>(&step.work); attention && attention->mask_code)
     return &*attention->mask_code;

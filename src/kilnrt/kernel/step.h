@@ -28,6 +28,7 @@ struct Buffer {
   int port = none;
   Bytes bytes = {};
   std::string name = {};
+  bool on_host = false;  // a weight that is streamed from page-locked memory (plan/streaming.h)
 };
 
 // A strided window on a buffer, in elements. A stride is 0 on an axis that is broadcast.
@@ -149,8 +150,18 @@ struct Call {
   bool operator==(const Call&) const = default;
 };
 
+// Copies a whole weight from the host. Other steps may run meanwhile.
+struct Fetch {
+  View weight, out;
+
+  static constexpr std::string_view kind = "fetch";
+  static auto reads(auto& self) { return std::tie(self.weight); }
+  static auto writes(auto& self) { return std::tie(self.out); }
+  bool operator==(const Fetch&) const = default;
+};
+
 struct Step {
-  std::variant<Kernel, Matmul, Convolution, Attention, Scan, Sort, Call> work;
+  std::variant<Kernel, Matmul, Convolution, Attention, Scan, Sort, Call, Fetch> work;
   // Elementwise work after a Matmul or Convolution, and then the only reader of its `out`. Run as an
   // ordinary kernel it is right; a back end does better to apply it before the product is stored.
   // It has one axis for each of the product's, in memory order ([B..., M, N] or [N, S..., O]), no
@@ -159,6 +170,8 @@ struct Step {
   std::string name = {};  // of the model's nodes: text for people, never for generated code
 };
 
+// Whether data decides where the load reads.
+bool is_lookup(const Kernel& kernel, const Node& load);
 // The step's own kernel, or its epilogue, or its mask's code, or null.
 Kernel* code_of(Step& step);
 const Kernel* code_of(const Step& step);

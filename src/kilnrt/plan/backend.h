@@ -108,6 +108,8 @@ class Backend {
   virtual Memory allocate(size_t size) = 0;
   // Memory that steps and the host can both use at the same address.
   virtual Memory allocate_shared(size_t size) = 0;
+  // The same for a streamed weight. Freeing it gives it back to the system, and may wait for the device.
+  virtual Memory allocate_pinned(size_t size) { return allocate_shared(size); }
   // Read-only; the CPU shares the bytes rather than copying them.
   virtual Memory upload(const Bytes& bytes) {
     Memory memory = allocate(bytes.size);

@@ -96,6 +96,7 @@ std::ostream& operator<<(std::ostream& out, const Plan& plan) {
   for (size_t id = 0; id < plan.buffers.size(); ++id) {
     const kernel::Buffer& buffer = plan.buffers[id];
     out << 'b' << id << ": " << roles[static_cast<int>(buffer.role)] << ' ' << buffer.type;
+    if (buffer.on_host) out << " on the host";
     if (!buffer.name.empty()) out << ' ' << std::quoted(buffer.name);
     out << '\n';
   }

@@ -98,7 +98,12 @@ Json describe_memory(const Engine& engine, const Executable& executable) {
     });
   }
   for (const StateInfo& each : engine.states()) state += each.initial.size;
-  return {{"weights", weights}, {"state", state}, {"arena", largest_arena(executable)}};
+  const std::optional<size_t> budget = engine.weight_budget();
+  return {{"weights", weights},
+          {"state", state},
+          {"arena", largest_arena(executable)},
+          {"streamable", engine.streamable_bytes()},
+          {"weight_budget", budget ? Json(*budget) : Json()}};
 }
 
 bool depends_on_data(const Values& outputs, const Shape& input_symbols) {

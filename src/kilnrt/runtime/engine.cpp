@@ -218,10 +218,25 @@ void Engine::refit(const Weights& weights) { refit_from(weight_bytes(weights)); 
 
 void Engine::refit_from(const WeightBytes& weights) {
   const std::lock_guard only_refit(core_->refit_mutex);
+  rebuild(weights, weight_budget());
+}
+
+void Engine::set_weight_budget(std::optional<size_t> bytes) {
+  const std::lock_guard only_refit(core_->refit_mutex);
+  if (bytes != weight_budget()) rebuild({}, bytes);
+}
+
+std::optional<size_t> Engine::weight_budget() const { return core_->version()->weight_budget; }
+
+size_t Engine::streamable_bytes() const { return core_->version()->streamable_bytes; }
+
+void Engine::rebuild(const WeightBytes& weights, std::optional<size_t> weight_budget) {
   const std::shared_ptr<Version> old = core_->version();
+  EngineOptions wanted = options();
+  wanted.weight_budget = weight_budget;
   const auto fresh = std::make_shared<Version>(
       hold_weights(replace_weights(old->models, weights), options().share_weights, &old->models),
-      core_->backend, options());
+      core_->backend, wanted);
   require<InputError>(fresh->states.size() == old->states.size(), "several states have one name");
   prepare_static_methods(*fresh, *session_);
 

@@ -20,6 +20,9 @@ struct EngineOptions {
   // Whether projections of one input stay separate products. A build turns it on if joining them would hold
   // a weight twice.
   bool keep_weights_apart = false;
+  // On a GPU, the most bytes of streamable weights that stay there. The others are kept in page-locked host
+  // memory, and come over in each call. This is the first budget: see Engine::set_weight_budget.
+  std::optional<size_t> weight_budget = {};
 };
 
 // A buffer that a model changes from call to call.
@@ -67,6 +70,11 @@ class Engine {
   void refit(const Weights& weights);
   // The same for weights from borrow_weights().
   void refit_from(const WeightBytes& weights);
+  // Moves weights between the GPU and the host, for all methods and sessions. It costs as much as a refit.
+  void set_weight_budget(std::optional<size_t> bytes);
+  std::optional<size_t> weight_budget() const;
+  // The least budget under which nothing is streamed. On the CPU it is 0.
+  size_t streamable_bytes() const;
   // Of all methods.
   std::vector<StateInfo> states() const;
   // A copy of this session's.
@@ -89,6 +97,8 @@ class Engine {
   struct Core;
 
   Engine() = default;
+  // With the refit mutex held.
+  void rebuild(const WeightBytes& weights, std::optional<size_t> weight_budget);
 
   std::shared_ptr<Core> core_;
   std::shared_ptr<Session> session_;

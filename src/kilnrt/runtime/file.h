@@ -39,7 +39,8 @@ struct LoadOptions {
   bool thorough_tuning = false;
   int threads = 0;
   Progress progress = {};
-  bool share_weights = false;  // as in EngineOptions
+  bool share_weights = false;                // as in EngineOptions
+  std::optional<size_t> weight_budget = {};  // likewise
 };
 
 // "float16" or "bfloat16". Throws Error for anything else.

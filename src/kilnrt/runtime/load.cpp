@@ -26,7 +26,8 @@ std::unique_ptr<Engine> start(std::vector<Model> methods, const Device& device, 
   backend.thorough_tuning |= options.thorough_tuning;
   backend.threads = options.threads;
   return std::make_unique<Engine>(Engine::with_methods(
-      std::move(methods), {device, backend, options.progress, options.share_weights, keep_weights_apart},
+      std::move(methods),
+      {device, backend, options.progress, options.share_weights, keep_weights_apart, options.weight_budget},
       cache));
 }
 

@@ -6,6 +6,7 @@
 
 #include "kilnrt/base/error.h"
 #include "kilnrt/optimize/optimize.h"
+#include "kilnrt/plan/streaming.h"
 #include "kilnrt/runtime/weights/loader.h"
 
 namespace kilnrt {
@@ -66,6 +67,7 @@ Version::Version(std::vector<Model> held, const std::shared_ptr<Backend>& backen
     : models(std::move(held)),
       states(states_of(models)),
       keeps_weights_apart(options.keep_weights_apart),
+      weight_budget(options.weight_budget),
       is_on_cpu_(options.device.is_cpu()) {
   const auto announce = [&](std::string_view part) {
     if (options.progress) options.progress(part);
@@ -73,9 +75,17 @@ Version::Version(std::vector<Model> held, const std::shared_ptr<Backend>& backen
   announce("optimizing");
   const std::vector<std::unique_ptr<Network>> networks = optimize_all(*backend);
   announce("compiling");
+  for (const HeldTensor* tensor : held_constants(models)) {
+    if (const size_t size = tensor->place().size; !is_on_cpu_ && size >= least_streamed_bytes)
+      streamable_bytes += size;
+  }
+  require<InputError>(!options.share_weights || weight_budget.value_or(SIZE_MAX) >= streamable_bytes,
+                      "shared weights stay where the caller has them, so they cannot be streamed");
   // What is folded depends on the precision of products too.
-  WeightLoader loader(*backend, str(options.device, options.backend.tf32_matmul ? "+matmul" : "",
-                                    options.backend.tf32_convolution ? "+convolution" : ""));
+  WeightLoader loader(*backend,
+                      str(options.device, options.backend.tf32_matmul ? "+matmul" : "",
+                          options.backend.tf32_convolution ? "+convolution" : ""),
+                      {weight_budget.value_or(SIZE_MAX), streamable_bytes});
   for (const std::unique_ptr<Network>& network : networks) {
     const auto executable = std::make_shared<Executable>(*network, backend, loader);
     Method& method = methods.emplace_back(executable, !options.device.is_cpu());

@@ -30,6 +30,8 @@ struct Version {
   std::deque<Method> methods;
   std::vector<StateInfo> states;
   bool keeps_weights_apart;
+  std::optional<size_t> weight_budget;
+  size_t streamable_bytes = 0;
 
  private:
   std::vector<std::unique_ptr<Network>> optimize_all(const Backend& backend);

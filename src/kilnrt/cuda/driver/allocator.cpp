@@ -65,6 +65,16 @@ Memory Allocator::allocate_shared(size_t size) {
           }};
 }
 
+Memory Allocator::allocate_pinned(size_t size) {
+  const Device::Scope scope(device_);
+  void* address = nullptr;
+  const CUresult result = KILNRT_FUNCTION(driver, cuMemHostAlloc)(
+      &address, size, CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_PORTABLE);
+  require(result != CUDA_ERROR_OUT_OF_MEMORY, "out of page-locked host memory: ", size, " bytes were needed");
+  check(result, "cuMemHostAlloc");
+  return device_.own<void*>(address, [](void* dying) { KILNRT_CU(cuMemFreeHost, dying); });
+}
+
 // The driver tells of the graph's end on a thread that may not call CUDA, so the owner is only set aside.
 void Allocator::keep_with(CUgraph graph, std::shared_ptr<const void> owner) {
   using Held = std::pair<Allocator*, std::shared_ptr<const void>>;

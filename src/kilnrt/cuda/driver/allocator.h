@@ -1,4 +1,4 @@
-// A GPU's memory. CUDA's plain ways to free it wait for the whole device, so none of them is used.
+// A GPU's memory. CUDA's plain ways to free it wait for the whole device, so they are avoided.
 #pragma once
 
 #include "kilnrt/cuda/driver/device.h"
@@ -13,6 +13,8 @@ class Allocator {
   Memory allocate(size_t size);
   // Host memory that kernels can use too. No work may be using it when it is freed.
   Memory allocate_shared(size_t size);
+  // The same for large blocks, which are not kept for reuse. Freeing one does wait for the whole device.
+  Memory allocate_pinned(size_t size);
   // Keeps `owner` for as long as the graph, or any copy or instance of it, exists.
   void keep_with(CUgraph graph, std::shared_ptr<const void> owner);
   // Lets go of the owners whose graphs are gone.

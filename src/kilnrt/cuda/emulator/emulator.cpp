@@ -15,7 +15,7 @@
 #include "kilnrt/cuda/codegen/compiler.h"
 #include "kilnrt/cuda/codegen/source.h"
 #include "kilnrt/cuda/kernels/generators.h"
-#include "kilnrt/cuda/launch/calls.h"
+#include "kilnrt/cuda/launch/fixed.h"
 #include "kilnrt/cuda/launch/routine.h"
 #include "kilnrt/cuda/tuning/selection.h"
 #include "kilnrt/kernel/narrow.h"
@@ -184,7 +184,7 @@ class EmulatedBackend final : public Backend {
                          options,
                          {},
                          [](Cache&) { return std::make_unique<NoBench>(); },
-                         [](const kernel::Call& call) { return call_tactic(call, nullptr); }}) {}
+                         [](const kernel::Step& step) { return fixed_tactic(step, nullptr); }}) {}
 
   // Products are spelled out as loops, except those that a portable kernel takes at every size.
   kernel::Target target() const override {

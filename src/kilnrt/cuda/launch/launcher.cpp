@@ -11,13 +11,19 @@ namespace {
 // Recording takes the host about as long as this many runs without a graph.
 constexpr int runs_before_recording = 8;
 
+// Static sizes are sure to come back, and only in a graph do fetches run beside other steps.
+int first_runs_of(const SizedSegment& segment) {
+  const auto fetches = [](const kernel::Step& step) {
+    return std::holds_alternative<kernel::Fetch>(step.work);
+  };
+  const bool is_static = std::ranges::all_of(segment.problems.all, &Problem::is_static);
+  return is_static || std::ranges::any_of(segment.steps, fetches) ? 1 : runs_before_recording;
+}
+
 class GpuLauncher final : public Launcher {
  public:
   GpuLauncher(SizedSegment segment, Device& device)
-      : segment_(std::move(segment)),
-        device_(device),
-        runs_left_(std::ranges::all_of(segment_.problems.all, &Problem::is_static) ? 1
-                                                                                   : runs_before_recording) {}
+      : segment_(std::move(segment)), device_(device), runs_left_(first_runs_of(segment_)) {}
 
   void expect_repeats() override {
     const Device::Scope scope(device_);

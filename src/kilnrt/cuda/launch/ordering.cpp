@@ -20,13 +20,16 @@ struct Access {
 
 struct Footprint {
   std::vector<Access> accesses;
-  bool overwrites, uses_workspace;
+  bool overwrites, uses_workspace, fetches;
 };
 
 Footprint footprint_of(const SizedSegment& segment, size_t i) {
   using Role = kernel::Buffer::Role;
   const kernel::Step& step = segment.steps[i];
-  Footprint footprint{{}, overwrites(step), segment.tactic_of(i).workspace_bytes > 0};
+  Footprint footprint{{},
+                      overwrites(step),
+                      segment.tactic_of(i).workspace_bytes > 0,
+                      std::holds_alternative<kernel::Fetch>(step.work)};
   for (const bool writes : {false, true}) {
     for (const kernel::BufferId id : writes ? writes_of(step) : reads_of(step)) {
       const kernel::Buffer& buffer = segment.plan.buffers[id];
@@ -43,6 +46,8 @@ Footprint footprint_of(const SizedSegment& segment, size_t i) {
 
 bool conflict(const Footprint& first, const Footprint& second) {
   if (first.uses_workspace && second.uses_workspace) return true;
+  // Side by side they would share the link, and delay the weight that is needed first.
+  if (first.fetches && second.fetches) return true;
   for (const Access& a : first.accesses) {
     for (const Access& b : second.accesses) {
       if (!a.writes && !b.writes) continue;

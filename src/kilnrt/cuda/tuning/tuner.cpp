@@ -127,8 +127,8 @@ std::vector<Picks> Tuner::tune(const std::vector<Job>& jobs, const std::vector<G
     const std::string topic = job.only ? bucket_text(*job.problem, *job.only) : "";
     Task& task = tasks.emplace_back(job, key_of(*job.problem, topic),
                                     key_of(*job.problem, str(topic, " sibling ", job.sibling)));
-    if (const auto* call = std::get_if<kernel::Call>(&job.problem->step.work)) {
-      task.picks = Picks{{{.tactic = std::make_shared<Tactic>(tactic_for_call(*call))}}};
+    if (std::optional<Tactic> fixed = fixed_tactic ? fixed_tactic(job.problem->step) : std::nullopt) {
+      task.picks = Picks{{{.tactic = std::make_shared<Tactic>(std::move(*fixed))}}};
       task.is_done = true;
     }
   }

@@ -20,8 +20,8 @@ struct Tuner {
   BackendOptions options;
   Cache cache;
   std::function<std::unique_ptr<Bench>(Cache&)> open_bench;
-  // Foreign work has one way to run, and must not be tried out on made-up data.
-  std::function<Tactic(const kernel::Call&)> tactic_for_call = {};
+  // For the steps that have only one way to run. Foreign work must not be tried out on made-up data.
+  std::function<std::optional<Tactic>(const kernel::Step&)> fixed_tactic;
 
   // The picks' kernels are loaded, and they are in the cache's memory.
   std::vector<Picks> tune(const std::vector<Job>& jobs, const std::vector<Guard>& guards);

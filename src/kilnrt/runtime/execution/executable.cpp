@@ -74,7 +74,7 @@ std::span<const BufferId> results_of(const Stage& stage) {
 
 Executable::Executable(const Network& network, std::shared_ptr<Backend> backend, WeightLoader& loader)
     : backend_(std::move(backend)),
-      plan_(make_plan(network, backend_->target())),
+      plan_(loader.budget.apply(make_plan(network, backend_->target()))),
       inputs_(network, slots_),
       placeholder_(backend_->allocate(arena_alignment)) {
   schedule_ = compile(plan_, {inputs_.symbols().begin(), inputs_.symbols().end()}, inputs_.guards(), loader);

@@ -34,6 +34,7 @@ void lend_scratch(const Plan& plan, const std::vector<Lifetime>& lifetimes, Back
 }
 
 Memory memory_for(const kernel::Buffer& buffer, Backend& backend) {
+  if (buffer.on_host) return backend.allocate_pinned(bytes_of(buffer.type, {}));
   if (buffer.role != Role::fault) return backend.allocate(std::max<size_t>(bytes_of(buffer.type, {}), 1));
   Memory word = backend.allocate_shared(sizeof(int32_t));
   *static_cast<int32_t*>(word.get()) = 0;
@@ -93,13 +94,14 @@ std::vector<Memory> run_folding(const Plan& plan, const std::vector<bool>& missi
 }  // namespace
 
 Constants fold_constants(const Plan& plan, const std::vector<bool>& wanted, WeightLoader& loader) {
-  const auto load = [&](const auto&... what) {
-    return std::make_shared<LoadedConstant>(loader.backend, loader.copies, what...);
+  const auto load = [&](size_t id, const auto&... what) {
+    const Copies copies = plan.buffers[id].on_host ? loader.copies.pinned() : loader.copies;
+    return std::make_shared<LoadedConstant>(loader.backend, copies, what...);
   };
   Loaded loaded(plan.buffers.size());
   for (size_t id = 0; id < loaded.size(); ++id) {
     const kernel::Buffer& buffer = plan.buffers[id];
-    if (buffer.role == Role::constant) loaded[id] = load(buffer.bytes, buffer.type.dtype);
+    if (buffer.role == Role::constant) loaded[id] = load(id, buffer.bytes, buffer.type.dtype);
   }
   const std::vector<Digest> digests = folded_digests(plan, [&](BufferId id) { return loaded[id]->digest(); });
 
@@ -107,10 +109,12 @@ Constants fold_constants(const Plan& plan, const std::vector<bool>& wanted, Weig
   for (size_t id = 0; id < loaded.size(); ++id) {
     const kernel::Buffer& buffer = plan.buffers[id];
     if (buffer.role != Role::folded || !wanted[id]) continue;
-    const std::optional<Bytes> known = loader.copies.read_back(digests[id], bytes_of(buffer.type, {}));
+    std::optional<Bytes> known = loader.copies.read_back(digests[id], bytes_of(buffer.type, {}));
+    if (!known) known = loader.copies.pinned().read_back(digests[id], bytes_of(buffer.type, {}));
     if (known) {
-      loaded[id] = load(Bytes::from(std::make_shared<HeldTensor>(*known, false, digests[id]), known->size),
-                        buffer.type.dtype);
+      loaded[id] =
+          load(id, Bytes::from(std::make_shared<HeldTensor>(*known, false, digests[id]), known->size),
+               buffer.type.dtype);
     }
     missing[id] = !known;
   }
@@ -125,7 +129,7 @@ Constants fold_constants(const Plan& plan, const std::vector<bool>& wanted, Weig
   Constants constants(loaded.size());
   for (size_t id = 0; id < loaded.size(); ++id) {
     if (wanted[id])
-      constants[id] = missing[id] ? load(folded[id], plan.buffers[id].type, digests[id]) : loaded[id];
+      constants[id] = missing[id] ? load(id, folded[id], plan.buffers[id].type, digests[id]) : loaded[id];
   }
   return constants;
 }

@@ -21,7 +21,12 @@ class Copies {
   using Form = std::vector<int64_t>;
 
   // Engines share copies if they name the same `device`.
-  Copies(std::string device, bool on_host) : device_(std::move(device)), on_host_(on_host) {}
+  Copies(std::string device, bool on_host, bool is_pinned = false)
+      : device_(std::move(device)), on_host_(on_host), is_pinned_(is_pinned) {}
+
+  // Those of the same device's streamed weights, which are in page-locked memory.
+  Copies pinned() const { return {device_ + " pinned", true, true}; }
+  bool is_pinned() const { return is_pinned_; }
 
   // Null if there is none.
   Memory find(const Digest& value, const Form& form = {}) const;
@@ -34,7 +39,7 @@ class Copies {
 
  private:
   std::string device_;
-  bool on_host_;
+  bool on_host_, is_pinned_;
 };
 
 }  // namespace kilnrt

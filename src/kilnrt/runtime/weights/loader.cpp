@@ -106,7 +106,11 @@ Memory LoadedConstant::keep() {
   if (!kept_ && HeldTensor::of(bytes_)->is_shared()) kept_ = in_place(from);
   if (!kept_) kept_ = copies_.find(digest());
   if (kept_) return kept_;
-  if (!is_borrowed(from) && !from.pins_more()) kept_ = in_place(from);
+  if (copies_.is_pinned()) {
+    copy_to((kept_ = backend_.allocate_pinned(size())).get());
+  } else if (!is_borrowed(from) && !from.pins_more()) {
+    kept_ = in_place(from);
+  }
   if (!kept_) kept_ = copy();
   copies_.add(digest(), kept_);
   return kept_;
@@ -130,10 +134,10 @@ void WeightLoader::settle(const HeldTensor& tensor) const {
   if (tensor.is_shared()) return;
   check_interrupt();
   const Bytes original = tensor.place();
-  std::optional<Bytes> place = copies.read_back(tensor.digest(), original.size);
+  std::optional<Bytes> place = copies_of(tensor.digest()).read_back(tensor.digest(), original.size);
   for (auto [at, end] = parts_.equal_range(&tensor); !place && at != end; ++at) {
     const auto& [view, digest, size] = at->second;
-    const std::optional<Bytes> whole = copies.read_back(digest, size);
+    const std::optional<Bytes> whole = copies_of(digest).read_back(digest, size);
     if (!whole) continue;
     place = location_of(*whole).address
                 ? view_in(*whole, view)

@@ -1,6 +1,7 @@
 // Takes a build's constants to the device one at a time, and then lets go of the originals.
 #pragma once  // internal
 
+#include "kilnrt/runtime/weights/budget.h"
 #include "kilnrt/runtime/weights/held.h"
 #include "kilnrt/runtime/weights/provenance.h"
 
@@ -42,8 +43,13 @@ class LoadedConstant final : public ConstantBuffer {
 class WeightLoader {
  public:
   // `device` is as for Copies.
-  WeightLoader(Backend& backend, const std::string& device)
-      : backend(backend), copies(device, backend.is_on_host()) {}
+  WeightLoader(Backend& backend, const std::string& device, WeightBudget budget = {})
+      : backend(backend), copies(device, backend.is_on_host()), budget(std::move(budget)) {}
+
+  // Where this build keeps the value.
+  Copies copies_of(const Digest& value) const {
+    return budget.keeps_on_host(value) ? copies.pinned() : copies;
+  }
 
   // Says that the constant can be read back from a folded buffer with this digest and size.
   void note(const Bytes& constant, const Rearrangement& view, const Digest& folded, size_t size);
@@ -52,6 +58,7 @@ class WeightLoader {
 
   Backend& backend;
   const Copies copies;
+  WeightBudget budget;
 
  private:
   struct Part {

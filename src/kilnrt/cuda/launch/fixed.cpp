@@ -1,7 +1,8 @@
-#include "kilnrt/cuda/launch/calls.h"
+#include "kilnrt/cuda/launch/fixed.h"
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 
 #include "kilnrt/base/error.h"
 #include "kilnrt/cuda/driver/kernels.h"
@@ -40,8 +41,6 @@ Function runner_of(const op::Call& call, Device* device) {
   };
 }
 
-}  // namespace
-
 Tactic call_tactic(const kernel::Call& call, Device* device) {
   const int gpu = device != nullptr ? device->ordinal() : -1;
   // It is copied for each new size, so it goes without its machine code.
@@ -54,6 +53,26 @@ Tactic call_tactic(const kernel::Call& call, Device* device) {
     }};
   };
   return {{action}};
+}
+
+Tactic fetch_tactic(const kernel::Fetch& fetch, bool is_emulated) {
+  const size_t size = fetch.out.sizes[0].value() * size_of(fetch.out.dtype);
+  const auto copy = [=, from = fetch.weight.buffer, to = fetch.out.buffer](Addresses addresses,
+                                                                           Stream stream) {
+    if (is_emulated) return void(std::memcpy(addresses[to], addresses[from], size));
+    KILNRT_CU(cuMemcpyHtoDAsync, std::bit_cast<CUdeviceptr>(addresses[to]), addresses[from], size,
+              static_cast<CUstream>(stream));
+  };
+  return {{LibraryAction([copy](const SymbolValues& /*sizes*/) { return LibraryCall{copy}; })}};
+}
+
+}  // namespace
+
+std::optional<Tactic> fixed_tactic(const kernel::Step& step, Device* device) {
+  if (const auto* call = std::get_if<kernel::Call>(&step.work)) return call_tactic(*call, device);
+  if (const auto* fetch = std::get_if<kernel::Fetch>(&step.work))
+    return fetch_tactic(*fetch, device == nullptr);
+  return std::nullopt;
 }
 
 }  // namespace kilnrt::cuda
