@@ -39,7 +39,7 @@ def compile(
     torch.export. `device` is by default where the inputs are. `precision`, "float16" or "bfloat16",
     lowers the arithmetic of a float32 model. The engine has its own copy of the weights, unless
     `share_weights` lets it read the model's in place: they must then not change, but for a refit. With a
-    `weight_budget`, in bytes or "auto", a GPU keeps only that much of them, and streams the rest from the host.
+    `weight_budget`, in bytes or "auto", a GPU keeps only that much, and streams the rest from the host.
 
     Whatever the precision, these stay in float32: `float32_ops`; nodes whose name or module path matches a
     pattern in `float32_nodes`; and those that meet a number beyond `float32_above`, on the arguments that

@@ -20,6 +20,7 @@ _COLLECTIVES = (
     "broadcast",
 )
 
+_C_FUNCTION = ctypes.CFUNCTYPE(None).__mro__[1]  # the base of all of ctypes' functions
 _registered: list[Any] = []  # never freed: another thread's call may be using one that was replaced
 
 
@@ -36,10 +37,10 @@ def register_function(op: Any, function: Any, device: str) -> None:
     if name is None:
         raise InputError(f'expected an operator, or a name such as "mylib::scale", got {op!r}')
     user = None
-    if callable(function) and not isinstance(function, ctypes._CFuncPtr):
+    if callable(function) and not isinstance(function, _C_FUNCTION):
         user = functools.partial(_call_with_tensors, name, function)
         function = library.kilnrt_python_function
-    elif not (function is None or type(function) is int or isinstance(function, ctypes._CFuncPtr)):
+    elif not (function is None or type(function) is int or isinstance(function, _C_FUNCTION)):
         raise InputError(f"expected a C function, its address or a callable, got {type(function).__name__}")
     _registered.append((function, user))
     names = native.encode(name, "function"), native.encode(str(device), "device")

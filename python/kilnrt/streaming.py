@@ -24,7 +24,7 @@ def shares_of(budget: int, sizes: Sequence[int]) -> list[int]:
 
 
 class WeightStreaming:
-    """A context in which `device_budget` may be set. The engines get their earlier budgets back at its end."""
+    """A context in which `device_budget` may be set. At its end the engines get their budgets back."""
 
     def __init__(self, module: Any) -> None:
         parts = getattr(module, "engines", [module])

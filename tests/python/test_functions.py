@@ -118,6 +118,24 @@ def test_writes_to_inputs_state_and_views(device):
     assert_matches_eager(Model(), *calls[0], device=device, more=calls[1:])
 
 
+def test_writes_in_a_model_that_pytorch_has_rewritten():
+    def eager(x, amount):
+        return x.add_(amount).sum()
+
+    add = registered("(Tensor(a!) x, float amount) -> Tensor", eager, lambda x, _: x.sum(), ["x"])
+    bump = registered("(Tensor(a!) x) -> ()", lambda x: (x.add_(1), None)[1], mutates=["x"])
+
+    def model(x):
+        y = x.sin()
+        bump(x)
+        return opaque(add(y[1:], 2.0)), y
+
+    x = torch.randn(4, 3)
+    with pytest.warns(kilnrt.FallbackWarning):
+        fast = assert_matches_eager(model, x, device="cpu", require_full_compilation=False)
+    assert [fallback.target for fallback in fast.report.fallbacks] == ["tests.opaque.default"]
+
+
 def test_state_is_changed_where_it_lies(device):
     bump = registered("(Tensor(a!) x) -> ()", lambda x: (x.add_(1), None)[1], mutates=["x"])
     assert kinds(assert_matches_eager(lambda x: bump(x), torch.randn(5), device=device)) == ["call"]

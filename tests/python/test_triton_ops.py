@@ -95,6 +95,10 @@ def test_kernels_compile_into_the_file_without_a_gpu(tmp_path):
     fast = compiled(Model(), "cuda-emulated", require_full_compilation=True)
     assert [step["kind"] for step in fast.info["steps"]].count("call") == 5
     kilnrt.save(fast, tmp_path / "m.kiln")
+    pure = torch.export.export(Call(lambda x: affine_(x, x[0] * 2)), (torch.ones(2, 3),)).run_decompositions(
+        {}
+    )
+    assert "affine_kernel" in kilnrt.compile(pure, device="cuda-emulated").describe("network")
     assert (tmp_path / "m.kiln").read_bytes().count(b"\x7fELF") >= 5
     with pytest.raises(kilnrt.UnsupportedError, match="kernel product_kernel, which runs only on a GPU"):
         kilnrt.load(tmp_path / "m.kiln", device="cpu")

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ...core import native
 from ...errors import UnsupportedError
 from ..partition import tensors_of
-from . import triton_ops
+from . import bodies, triton_ops
 
 _engine_device: contextvars.ContextVar[str | None] = contextvars.ContextVar("engine_device", default=None)
 
@@ -50,7 +50,7 @@ def _schema_value(argument: Any, value: Any) -> Any:
 
 def _given(node: Node) -> list[tuple[Any, Any]]:
     """Each argument of the schema, with its value."""
-    arguments = node.target._schema.arguments  # type: ignore[union-attr]
+    arguments = node.target._schema.arguments
     named = dict(zip((a.name for a in arguments), node.args, strict=False)) | node.kwargs
     return [(a, named.get(a.name, a.default_value)) for a in arguments]
 
@@ -64,7 +64,7 @@ def _check(node: Node, op: Any) -> None:
     near = node, *node.all_input_nodes
     if any(result.alias_info for result in op._schema.returns):
         raise UnsupportedError("it gives a view of an argument")
-    if not all(isinstance(x, torch.Tensor) for x in _results(node)):
+    if not all(isinstance(x, torch.Tensor) or (x is None and op is not node.target) for x in _results(node)):
         raise UnsupportedError("its function can give only tensors")
     if any(x.is_complex() for each in near for x in tensors_of(each)):
         raise UnsupportedError("it takes or gives a complex tensor")
@@ -86,6 +86,8 @@ def _replacement(node: Node) -> tuple[str, dict[str, Any]] | None:
         return "kilnrt.foreign", dict(node.kwargs)
     if op is triton_ops.recorded_size:
         return "kilnrt.recorded_size", {}
+    if is_wrapped := op is torch.ops.higher_order.auto_functionalized_v2:
+        op = node.args[0]
     if not isinstance(op, torch._ops.OpOverload) or op.namespace == "aten":
         return None
     traced = _traced_devices(node, *node.all_input_nodes)
@@ -97,8 +99,12 @@ def _replacement(node: Node) -> tuple[str, dict[str, Any]] | None:
         return None
     try:
         _check(node, op)
-        if not is_registered:
-            body = triton_ops.body_of(node, _changed(node), device)
+        if is_wrapped or not is_registered:
+            body = (
+                bodies.without_wrapper(node)
+                if is_wrapped
+                else triton_ops.body_of(node, _changed(node), device)
+            )
             operands = {f"operand{i}": x for i, x in enumerate(node.all_input_nodes)}
             return "higher_order.invoke_subgraph", {"subgraph": body, "name": op.name(), **operands}
         return "kilnrt.foreign", {
@@ -131,6 +137,14 @@ def write_foreign_nodes(serializer: Any) -> None:
             outputs = []
         elif isinstance(node.target, torch._ops.OpOverload):
             outputs = serializer.serialize_outputs(node)
+        elif isinstance(results := node.meta["val"], tuple | list):
+            names = {user.args[1]: user.name for user in node.users}
+            outputs = [
+                serializer.serialize_output(names[i], x)
+                if i in names and isinstance(x, torch.Tensor)
+                else json_of(None)
+                for i, x in enumerate(results)
+            ]
         else:
             outputs = [serializer.serialize_output(node.name, node.meta["val"])]
         metadata = serializer.serialize_metadata(node)

@@ -15,7 +15,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from ...errors import UnsupportedError
 
-_FLOATS = {"fp16": np.float16, "fp32": np.float32, "fp64": np.float64}
+_FLOATS: dict[str, Any] = {"fp16": np.float16, "fp32": np.float32, "fp64": np.float64}
 
 
 class Kernel(NamedTuple):

@@ -6,17 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch._library import custom_ops
 from torch._library import triton as triton_library
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
 from ...errors import UnsupportedError
-from ..partition import reads_strides, storages_of, tensors_of
+from ..partition import storages_of, tensors_of
+from . import bodies
 
 aten = torch.ops.aten
 _EMPTY = aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided
@@ -42,18 +40,6 @@ def _function_of(op: Any) -> Any:
     return function
 
 
-def _traced(node: Node, fake_mode: Any) -> GraphModule:
-    function, operands = _function_of(node.target), node.all_input_nodes
-
-    def body(*values: Any) -> list[Any]:
-        args, kwargs = map_arg((node.args, node.kwargs), dict(zip(operands, values, strict=True)).__getitem__)
-        return [x for x in tree_leaves(function(*args, **kwargs)) if x is not None]
-
-    # The engine hands over dense tensors. Their axes keep their order in memory, which a kernel may assume.
-    values = [operand.meta["val"] for operand in operands]
-    return make_fx(body)(*(torch.empty_like(x) if isinstance(x, torch.Tensor) else x for x in values))
-
-
 class _Body:
     """Turns the launches in a traced body into calls on whole, dense tensors."""
 
@@ -72,8 +58,6 @@ class _Body:
                 self._unwritten -= {self._owners.get(x) for x in storages_of(*node.all_input_nodes)}
             elif node.target in (aten.sym_stride.int, aten.sym_storage_offset.default):
                 node.target, node.args = recorded_size, ()
-            elif reads_strides(node):
-                raise UnsupportedError("its body uses as_strided")
             elif node.op == "call_function" and node.target.__name__ == "triton_kernel_wrapper_mutation":
                 with self._graph.inserting_before(node):
                     node.target, node.kwargs = launch, self._launch(**node.kwargs)
@@ -143,23 +127,8 @@ class _Body:
 
 def body_of(node: Node, changed: Sequence[Node], device: str) -> GraphModule:
     """It takes node.all_input_nodes, of which the operator may write to `changed`."""
-    try:
-        fake_mode = next(x for each in (*node.all_input_nodes, node) for x in tensors_of(each)).fake_mode  # type: ignore[attr-defined]
-        guards = getattr(fake_mode.shape_env, "guards", [])
-        known_guards = len(guards)
-        with fake_mode, enable_python_dispatcher(), torch.no_grad():
-            module = _traced(node, fake_mode)
-            operands = zip(node.all_input_nodes, module.graph.find_nodes(op="placeholder"), strict=True)
-            _Body(module, {inner for outer, inner in operands if outer not in changed}, device).rewrite()
-    except UnsupportedError:
-        raise
-    except Exception as error:
-        cause = " ".join(str(error).split())
-        raise UnsupportedError(
-            f"it cannot be traced and compiled: {type(error).__name__}: {cause}"
-        ) from error
-    if len(guards) > known_guards:
-        raise UnsupportedError(f"its body assumes {guards[known_guards].expr}, which the model does not")
-    for inner in module.graph.nodes:
-        inner.meta["stack_trace"] = node.meta.get("stack_trace")
+    with bodies.faking(node):
+        module = bodies.traced(node, _function_of(node.target))
+        operands = zip(node.all_input_nodes, module.graph.find_nodes(op="placeholder"), strict=True)
+        _Body(module, {inner for outer, inner in operands if outer not in changed}, device).rewrite()
     return module
