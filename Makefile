@@ -19,13 +19,16 @@ export CXX := $(if $(filter default,$(origin CXX)),c++,$(CXX))
 export CCACHE_BASEDIR := $(or $(shell ccache -k base_dir 2>/dev/null),$(CURDIR))
 export CCACHE_SLOPPINESS := pch_defines,time_macros
 
-.PHONY: opinfo operators sanitize fuzz demo test test-emulated test-wheel bench build wheel lint tidy format setup clean
+.PHONY: opinfo operators sanitize fuzz demo serve test test-emulated test-wheel bench build wheel lint tidy format setup setup-triton clean
 .NOTPARALLEL:
 
 demo: build
 	$(BIN)/python examples/resnet50.py
 
-test: build
+serve: build setup-triton
+	$(BIN)/python -m examples.serving.demo $(ARGS)
+
+test: build setup-triton
 	cmake --build build -j $(JOBS) --target kilnrt_tests
 	build/kilnrt_tests --gtest_brief=1
 	KILNRT_CPU_ISA=baseline build/kilnrt_tests --gtest_brief=1 --gtest_filter='Cpu.*'
@@ -92,6 +95,8 @@ clean:
 
 setup: build/python.stamp
 
+setup-triton: .venv-triton/bin/tritonserver
+
 build/build.ninja: | build/python.stamp
 	cmake -S . -B build -G Ninja -DKILNRT_TESTS=ON -DPython_EXECUTABLE=$(BIN)/python \
 	    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache
@@ -99,6 +104,18 @@ build/build.ninja: | build/python.stamp
 build/python.stamp: requirements-dev.txt .venv/bin/pip
 	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt
 	touch $@
+
+# Triton Inference Server, with a Python of its own that has NumPy, this checkout and no torch. The wheel's
+# other requirements are for its Python API. Its Python back end lacks only the stub for this version of Python.
+.venv-triton/bin/tritonserver: | .venv/bin/pip
+	$(BIN)/python -m venv --without-pip .venv-triton
+	$(BIN)/python -m pip --python .venv-triton/bin/python install --quiet --no-compile --no-deps \
+	    nvidia-pytriton==0.7.0 numpy
+	cd .venv-triton && version=$$(bin/python -c 'import sysconfig; print(sysconfig.get_python_version())') && \
+	    echo ../../../../python > lib/python$$version/site-packages/kilnrt.pth && \
+	    server=lib/python$$version/site-packages/pytriton/tritonserver && \
+	    cp $$server/python_backend_stubs/$$version/* $$server/backends/python && \
+	    ln -sf ../$$server/bin/tritonserver bin
 
 .venv/bin/pip: | build/apt.stamp
 	$(PYTHON) -m venv .venv

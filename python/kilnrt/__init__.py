@@ -1,5 +1,6 @@
 """KilnRT, an inference compiler for PyTorch models. Importing it does not import torch."""
 
+from . import program_loading
 from .compat import Device, Input, compile, dtype, dynamo, explain, load, logging, runtime, save
 from .compiler import compare, quantized_program
 from .converters import converter
@@ -12,10 +13,12 @@ from .generation.compiler import compile_generator
 from .generation.generator import Generator
 from .moved import module_named as __getattr__  # noqa: F401
 from .mutable import MutableModule
+from .serving.repository import save_triton
 from .targets import save_onnx, save_tensorrt
 
 hooks.install()
 register_collectives()
+program_loading.install()
 
 MutableTorchTensorRTModule = MutableModule
 
@@ -50,4 +53,5 @@ __all__ = [
     "save",
     "save_onnx",
     "save_tensorrt",
+    "save_triton",
 ]

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import os
+import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -90,9 +91,15 @@ def _extras_of(path: Any) -> Path:
     return Path(f"{os.fsdecode(path)}.extra.zip")
 
 
+def _split_model(compiled: Any) -> Any:
+    """The model if part of it runs in PyTorch, or else None."""
+    fallback = sys.modules.get(f"{__package__}.pytorch.fallback")
+    return compiled if fallback and isinstance(compiled, fallback.FallbackModule) else None
+
+
 @functools.wraps(engine.save)
 def save(compiled: Any = None, path: Any = None, **settings: Any) -> None:
-    # An engine knows its own inputs, and is never traced again or pickled.
+    # A whole engine knows its own inputs, and is never traced again or pickled.
     ignored = "inputs", "arg_inputs", "kwarg_inputs", "dynamic_shapes", "retrace", "pickle_protocol"
     check_names(settings, {*ignored, "module", "file_path", "output_format", "extra_files"})
     if (wanted := settings.get("output_format", "exported_program")) != "exported_program":
@@ -102,6 +109,12 @@ def save(compiled: Any = None, path: Any = None, **settings: Any) -> None:
     extras = settings.get("extra_files") or {}
     if not all(isinstance(name, str) and isinstance(x, str | bytes) for name, x in extras.items()):
         raise InputError("extra_files must map names to text or bytes")
+    if "output_format" in settings and (split := _split_model(compiled)) is not None:
+        from .pytorch.saved_program import save_program
+
+        inputs = _either(settings.get("inputs"), settings.get("arg_inputs"), "inputs and arg_inputs")
+        save_program(split, path, arguments_of(inputs, settings.get("kwarg_inputs")), extras)
+        return
     engine.save(compiled, path)
     if extras:
         with zipfile.ZipFile(_extras_of(path), "w") as archive:

@@ -61,7 +61,7 @@ class Engine:
 
     @property
     def steps(self) -> list[Step]:
-        return [Step(**step) for step in json.loads(self.describe("json"))["steps"]]
+        return [Step(*(step[field] for field in Step._fields)) for step in self.info["steps"]]
 
     @property
     def weight_budget(self) -> int | None:

@@ -23,7 +23,7 @@ def pytest_configure():
 
 def pytest_ignore_collect(collection_path, config):
     # These have only the CPU's tests, so a run on another device can do without their packages.
-    if collection_path.stem in ("test_onnx", "test_targets"):
+    if collection_path.stem in ("test_onnx", "test_targets", "test_triton"):
         return "cpu" not in (config.getoption("device") or ["cpu"]) or None
     return None
 

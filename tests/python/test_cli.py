@@ -10,6 +10,7 @@ from torch import nn
 from torch.export import Dim
 from torch.export.pt2_archive._package import package_pt2
 
+import kilnrt
 from bench import accuracy, zoo
 from harness import PROGRAM, Call, assert_close
 
@@ -146,10 +147,104 @@ def test_inspect(saved, tmp_path):
     assert "linear.weight" in command("inspect", saved[0], "--show", "network").stdout
 
 
+class Named(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Sequential(nn.Linear(3, 5), nn.ReLU())
+        self.eval()
+
+    def forward(self, x, mask):
+        return {"logits": self.head(x - mask), "none": None, "../a/b": [x * 2, mask + 1]}
+
+
+@pytest.fixture(scope="module")
+def named(tmp_path_factory):
+    path, model = tmp_path_factory.mktemp("named") / "model.kiln", Named()
+    sizes = {0: Dim("batch", max=8), 1: 2 * Dim("pairs", max=9)}
+    example = torch.randn(5, 4, 3), torch.randn(5, 4, 3)
+    kilnrt.save(kilnrt.compile(model, example, dynamic_shapes=(sizes, sizes)), path)
+    return path, model
+
+
+def test_inputs_and_results_by_name(named, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, mask = torch.randn(2, 2, 2, 3)
+    want = named[1](x, mask)
+    for name, array in {"x": x, "mask": mask, "mask=1": x}.items():
+        np.save(name, array)
+    np.savez("both", mask=mask, x=x)
+    np.savez_compressed("one", mask=mask)
+    ways = (
+        "mask=mask.npy x=x.npy",
+        "x.npy mask=mask.npy",
+        "both.npz",
+        "one.npz x=x.npy",
+        "mask=1.npy mask.npy",
+    )
+    for index, way in enumerate(ways):
+        assert command("run", named[0], *way.split(), "-o", index, "--quiet").stderr == ""
+        assert_close(outputs(tmp_path / str(index)), want)
+    assert "Write mask=mask.npy" in command("run", named[0], "mask.npy", "x.npy", "-o", "out").stderr
+    assert answer("bench", named[0], "both.npz", "--iterations", 1)["inputs"][1]["shape"] == [2, 2, 3]
+
+    written = answer("run", named[0], "both.npz", "-o", "own", "--own-names")["outputs"]
+    assert [port["own_name"] for port in written] == ["logits", "../a/b.0", "../a/b.1"]
+    names = ["logits.npy", "%2E.%2Fa%2Fb.0.npy", "%2E.%2Fa%2Fb.1.npy"]
+    assert {path.name for path in (tmp_path / "own").iterdir()} == {*names}
+    assert_close([np.load(tmp_path / "own" / name) for name in names], want)
+
+    np.save("logits", x)
+    done = command("run", named[0], "x=logits.npy", "one.npz", "-o", ".", "--own-names", status=1)
+    assert "would replace the input" in done.stderr
+    assert_close(np.load("logits.npy"), x)
+
+
+def test_axes_have_names(named, saved):
+    report = answer("inspect", named[0])
+    assert report["inputs"][1]["shape"] == ["batch", "2*pairs", 3]
+    assert report["outputs"][0]["shape"] == ["batch", "2*pairs", 5]
+    # PyTorch leaves the names of Dims out of its files.
+    assert answer("inspect", saved[0])["inputs"][1]["shape"] == ["x_axis0"]
+
+
+@pytest.mark.parametrize("name", ["lambda", "u0", "größe"])
+def test_an_axis_name_that_a_formula_cannot_hold_is_not_used(name):
+    program = torch.export.export(Named(), tuple(torch.ones(2, 2, 3)), dynamic_shapes=[{0: Dim(name)}] * 2)
+    assert kilnrt.compile(program).info["inputs"][0]["shape"] == ["x_axis0", 3]
+
+
+def test_bench_takes_the_shape_that_was_tuned_for(named, saved, tmp_path):
+    def shape(path, *options):
+        return answer("bench", path, "--iterations", 1, *options)["inputs"][0]["shape"]
+
+    assert shape(named[0]) == [5, 4, 3]
+    assert shape(named[0], "--shape", "mask=2x6x3") == [2, 6, 3]
+    command("build", saved[0], "-o", tmp_path / "first.kiln", "--shape", "ids=7")
+    command("build", tmp_path / "first.kiln", "-o", tmp_path / "second.kiln")
+    assert (shape(saved[0]), shape(tmp_path / "second.kiln")) == ([1, 4, 3], [7, 4, 3])
+    assert "tuned for: [7, 4, 3] [7]" in command("inspect", tmp_path / "first.kiln").stdout
+
+
+def test_steps_show_their_modules_and_shapes(named, saved):
+    def gemm(*arguments):
+        (step,) = (step for step in answer(*arguments)["steps"] if step["kind"] == "matmul")
+        return step["modules"], step["inputs"][0]["shape"][-1], step["outputs"][0]["shape"]
+
+    assert gemm("inspect", named[0]) == (["head.0", "head.1"], 3, ["batch", "2*pairs", 5])
+    assert gemm("bench", saved[0], "--iterations", 1, "--shape", "ids=6") == (["linear"], 3, [6, 4, 2])
+    assert (
+        "in head.0, head.1: [20, 3] [5, 3] [5] -> [5, 4, 5]"
+        in command("bench", named[0], "--iterations", 1).stdout
+    )
+
+
 def test_failures_give_a_status_and_one_line(saved, tmp_path):
     source, out = saved[0], tmp_path / "out"
     x, ids, bad_ids, objects, cut = files(tmp_path, np.ones((1, 4, 3), "f4"), [0], [5], [{}], np.ones(9))
     cut.write_bytes(cut.read_bytes()[:-1])
+    np.savez(tmp_path / "unnamed.npz", [0])
+    np.savez(tmp_path / "objects.npz", x=[{}])
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "unnamed.npz").read_bytes()[:-30])
     torch.export.save(torch.export.export(Call(torch.linalg.eigvalsh), (torch.eye(2),)), tmp_path / "odd.pt2")
     for arguments, status, cause in [
         ([], 2, "expected build, run, bench, inspect or generate"),
@@ -157,10 +252,28 @@ def test_failures_give_a_status_and_one_line(saved, tmp_path):
         (["build", source, "-o", source], 1, "would replace the model"),
         (["build", source, "-o", out / "model.kiln"], 1, "cannot write"),
         (["inspect", tmp_path / "missing.pt2"], 1, "No such file"),
-        (["inspect", source, "--device", "tpu"], 1, "unknown device 'tpu'"),
+        (["inspect", source, "--device", "tpu"], 2, "unknown device 'tpu'"),
+        (["inspect", source, "--precision", "int3"], 2, "unknown precision 'int3'"),
+        (["bench", source, "--shape", "x=2xq"], 2, "expected sizes such as"),
+        (["bench", source, "--seconds", "nan"], 2, "--seconds"),
+        (["bench", source, x, "--shape", "ids=1"], 2, "--shape"),
+        (["build", source, "-o", out, "--max-batch-size", "2"], 2, "does not apply to --target kilnrt"),
+        (["build", source, "-o", out, "--target", "triton", "--max-batch-size", "-1"], 2, "from 0 to"),
+        (["generate", source, "1", "--temperature", "-1"], 2, "--temperature"),
+        (["generate", source, "1", "--top-p", "1.5"], 2, "from 0 to 1"),
+        (["generate", source, "1", "--top-k", "-2"], 2, "--top-k"),
+        (["generate", source, "1", "-n", "-2"], 2, "--max-new-tokens"),
+        (["generate", source, "1", "--stop-tokens", "1,x"], 2, "expected token ids"),
         (["inspect", tmp_path / "odd.pt2"], 3, "linalg_eigvalsh"),
         (["run", source, x, "-o", out], 4, "expected 2 .npy files (x, ids), got 1"),
         (["run", source, ids, x, "-o", out], 4, "input 'x': expected float32"),
+        (["run", source, f"x={x}", "-o", out], 4, "input 'ids' is missing"),
+        (["run", source, x, f"id={ids}", "-o", out], 4, "no input 'id'; the names are x, ids"),
+        (["run", source, x, f"x={x}", "-o", out], 4, "input 'x' is given twice"),
+        (["run", source, tmp_path / "unnamed.npz", "-o", out], 4, "no input 'arr_0'"),
+        (["run", source, tmp_path / "objects.npz", "-o", out], 5, "objects.npz/x.npy"),
+        (["run", source, tmp_path / "cut.npz", "-o", out], 5, "cut short"),
+        (["run", source, tmp_path / "missing.npz", "-o", out], 1, "No such file"),
         (["run", source, x, bad_ids, "-o", out], 4, "index"),
         (["bench", source, "--shape", "ids=9"], 4, "from 1 to 8"),
         (["bench", source, "--shape", "y=1"], 4, "the names are x, ids"),

@@ -26,8 +26,9 @@ BELOW = {
     "runtime": ["convert", "cpu", "cuda"],
     "onnx": ["runtime"],
     "generate": ["runtime"],
-    "capi": ["onnx", "generate"],
-    "cli": ["onnx", "generate"],
+    "serving": ["generate"],
+    "capi": ["onnx", "serving"],
+    "cli": ["onnx", "serving"],
 }
 
 

@@ -59,6 +59,9 @@ class InputLayouts:
     def of(cls, text: str | None, names: Sequence[str]) -> "InputLayouts | None":
         return cls(text, names) if text and text != "{}" else None
 
+    def __str__(self) -> str:
+        return json.dumps({name: entry for _, name, entry in self._entries})
+
     @property
     def changes_shapes(self) -> bool:
         return any("becomes" in entry for _, _, entry in self._entries)

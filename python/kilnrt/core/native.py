@@ -141,6 +141,7 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "program_borrow": [c_char_p, c_size_t, c_void_p, c_size_t, c_void_p],
     "build_methods": [c_void_p, c_void_p, c_size_t, c_void_p, c_void_p],
     "write_onnx": [c_void_p, c_char_p, c_char_p, c_void_p],
+    "write_triton": [c_void_p, c_char_p, c_void_p, c_void_p],
     "write_file": [c_char_p, c_void_p, c_size_t],
     "unsupported_nodes": [c_void_p, c_void_p, py_object],
     "input_layouts": [c_void_p, c_void_p],

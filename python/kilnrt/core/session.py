@@ -52,16 +52,21 @@ class Session:
     def _runner(self) -> Runner:
         return next(iter(self.methods.values())).runner
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        runner, contents = self._runner(), io.BytesIO()
+    def serialized(self) -> io.BytesIO:
+        """Its .kiln file."""
+        contents = io.BytesIO()
 
         def write(address: int, size: int) -> None:
             contents.write((ctypes.c_char * size).from_address(address))
 
-        native.check(library.kilnrt_serialize(runner.handle, library.kilnrt_python_write, write))
+        native.check(library.kilnrt_serialize(self._runner().handle, library.kilnrt_python_write, write))
+        return contents
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        runner = self._runner()
         device = runner.info["device"] if runner.info["device"] == "cuda-emulated" else None
         origins = {name: method.origin for name, method in self.methods.items()}
-        return _unpickle, (contents.getvalue(), device, origins)
+        return _unpickle, (self.serialized().getvalue(), device, origins)
 
 
 def _text_of(name: bytes) -> str:

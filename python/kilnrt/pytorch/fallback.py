@@ -227,17 +227,25 @@ class FallbackModule(StandsIn):
         else:
             self.check(values)
             self._refuse_overlap(values)
+        outputs = self.run_joined(self.joined, self.held_inputs(), values)
+        if self._layouts:
+            self._layouts.apply(values)
+        return outputs
+
+    def held_inputs(self) -> list[Any]:
+        """The inputs of `joined` in this session, with gaps for the caller's arguments."""
         inputs = list(self._inputs)
         for index, state in self._state.values():
             inputs[index] = state
+        return inputs
+
+    def run_joined(self, joined: Any, inputs: list[Any], values: Sequence[Any]) -> Sequence[Any]:
         for index, value in zip(self._gaps, values, strict=True):
             inputs[index] = value
         with torch.no_grad():
-            outputs = self.joined(*inputs)
+            outputs: Sequence[Any] = joined(*inputs)
             for target, source in self._updates:
                 inputs[target].copy_(outputs[source])
-        if self._layouts:
-            self._layouts.apply(values)
         return outputs
 
     @property
@@ -290,7 +298,8 @@ class FallbackModule(StandsIn):
 
     def save(self, path: Any) -> None:
         raise UnsupportedError(
-            f"a .kiln file runs without PyTorch, but these operators need it:\n{self.report.list_fallbacks()}"
+            f"a .kiln file runs without PyTorch, but these operators need it:\n{self.report.list_fallbacks()}\n"
+            'For torch.export.load, save it with output_format="exported_program" and inputs='
         )
 
 

@@ -6,6 +6,7 @@ import gc
 import json
 import math
 import operator
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -181,7 +182,29 @@ def _take_short_cuts(serializer: Any) -> None:
 
 def _metadata(node: torch.fx.Node) -> dict[str, str]:
     marks = {STAYS_FLOAT32: "yes"} if STAYS_FLOAT32 in node.meta.get("custom", ()) else {}
+    if stack := node.meta.get("nn_module_stack"):
+        marks["nn_module_stack"] = f",{next(reversed(stack.values()))[0]},"  # only the innermost path is read
     return {"stack_trace": node.meta.get("stack_trace") or "", **marks}
+
+
+def _axis_names(program: Any) -> dict[str, str]:
+    """The names of the user's Dims, by the symbols that tracing gave them. A .pt2 file has lost them."""
+    values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    sizes = (
+        size for x in values for size in (x.shape if isinstance(x, torch.Tensor) and not x.is_nested else [x])
+    )
+    traced = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
+    if traced is None:
+        return {}
+    given = traced.source_name_to_debug_name
+    # The Dim in `2 * Dim("half")` may be the size of no axis, and is then a source itself.
+    roots = {word for formula in given.values() for word in re.findall(r"[^\W\d]\w*", formula)}
+    names: dict[str, str] = {}
+    for symbol, sources in traced.var_to_sources.items():
+        for name in (given.get(source.name, source.name) for source in sources):
+            if name in roots and traced.replace(symbol).is_Symbol:
+                names.setdefault(str(traced.replace(symbol)), name)
+    return names
 
 
 def _serialize_graph(program: Any) -> Any:
@@ -252,6 +275,7 @@ def to_json(program: Any) -> bytes:
         "schema_version": {"major": major, "minor": minor},
         "torch_version": str(torch.__version__),
         "guards_code": list(getattr(program, "_guards_code", [])),
+        "axis_names": _axis_names(program),
         "input_layouts": getattr(program, "_kilnrt_input_layouts", ""),
     }
     text = json.dumps(fields, default=_members)

@@ -276,6 +276,14 @@ void kilnrt_generation_free(kilnrt_generation* generation);
 /* A JSON object with the generator's limits and counters. */
 kilnrt_status kilnrt_generator_status(const kilnrt_generator* generator, const char** text);
 
+/* --- Serving */
+
+/* Writes a model for Triton Inference Server, whichever method the handle is on. `max_batch_size` may be NULL
+ * for the default, and 0 turns batching off. `summary` is what `kilnrt build --target triton --json` prints.
+ */
+kilnrt_status kilnrt_write_triton(const kilnrt_engine* engine, const char* folder,
+                                  const int64_t* max_batch_size, const char** summary);
+
 /* --- Programs in memory, for bindings */
 
 typedef struct kilnrt_program kilnrt_program;

@@ -9,12 +9,15 @@
 
 #include "kilnrt/base/disk.h"
 #include "kilnrt/base/error.h"
+#include "kilnrt/cli/inputs.h"
 #include "kilnrt/cli/npy.h"
 #include "kilnrt/cli/setup.h"
 #include "kilnrt/cli/targets.h"
 #include "kilnrt/cli/timing.h"
 #include "kilnrt/runtime/describe.h"
 #include "kilnrt/runtime/file.h"
+#include "kilnrt/runtime/labels.h"
+#include "kilnrt/serving/triton.h"
 
 namespace kilnrt::cli {
 namespace {
@@ -60,7 +63,10 @@ std::string in_units(const Json& bytes) {
 std::string tensor_lines(const char* title, const Json& tensors) {
   std::string text = tensors.empty() ? "" : str(title, ":\n");
   for (const Json& tensor : tensors) {
-    text += str("  ", text_of(tensor["name"]), ": ", type_of(tensor));
+    text += str("  ", text_of(tensor["name"]));
+    if (const Json own = tensor.value("own_name", tensor["name"]); own != tensor["name"])
+      text += str(" (", text_of(own), ")");
+    text += str(": ", type_of(tensor));
     if (tensor["min_shape"] != tensor["max_shape"]) {
       text += str(", from ", list_of(tensor["min_shape"]), " to ", list_of(tensor["max_shape"]));
     }
@@ -69,34 +75,64 @@ std::string tensor_lines(const char* title, const Json& tensors) {
   return text;
 }
 
+Json json_of(const std::vector<Type>& types) {
+  Json list = Json::array();
+  for (const Type& type : types) list.push_back(json_of(HostTensor{type.dtype, evaluate(type.shape, {})}));
+  return list;
+}
+
+// Such as "linear+relu in head.fc, head.act: [8, 64] [64, 10] -> [8, 10]".
+std::string step_line(const Json& step) {
+  std::string text = text_of(step["name"]);
+  if (!step["modules"].empty()) text += " in " + join(step["modules"].get<std::vector<std::string>>());
+  if (step["outputs"].empty()) return text;
+  text += ":";
+  for (const Json& input : step["inputs"]) text += " " + list_of(input["shape"]);
+  text += " ->";
+  for (const Json& output : step["outputs"]) text += " " + list_of(output["shape"]);
+  return text;
+}
+
 // In the Trace Event format. The steps were timed one by one, and are laid end to end.
-Json trace_of(const std::vector<StepTime>& steps) {
+Json trace_of(const Json& steps) {
   Json events = Json::array();
   double now = 0;
-  for (const auto& [kind, name, microseconds] : steps) {
-    events.push_back({{"name", str(kind, " ", name)},
-                      {"cat", kind},
+  for (const Json& step : steps) {
+    events.push_back({{"name", str(text_of(step["kind"]), " ", text_of(step["name"]))},
+                      {"cat", step["kind"]},
                       {"ph", "X"},
                       {"ts", now},
-                      {"dur", microseconds},
+                      {"dur", step["us"]},
                       {"pid", 1},
-                      {"tid", 1}});
-    now += microseconds;
+                      {"tid", 1},
+                      {"args", {{"step", step_line(step)}}}});
+    now += step["us"].get<double>();
   }
   return {{"traceEvents", events}};
 }
 
-std::string slowest_steps(std::vector<StepTime> steps, size_t count) {
+std::string slowest_steps(std::vector<Json> steps, size_t count) {
+  const auto time_of = [](const Json& step) { return step["us"].get<double>(); };
   double total = 0;
-  for (const StepTime& step : steps) total += step.microseconds;
+  for (const Json& step : steps) total += time_of(step);
   std::string text = str(steps.size(), " steps, ", fixed(total), " us in all when timed one by one\n");
-  std::ranges::stable_sort(steps, std::greater(), &StepTime::microseconds);
+  std::ranges::stable_sort(steps, std::greater(), time_of);
   steps.resize(std::min(steps.size(), count));
-  for (const auto& [kind, name, microseconds] : steps) {
-    text += str(fixed(microseconds, 10), " us ", fixed(total > 0 ? 100 * microseconds / total : 0, 5), "%  ",
-                std::left, std::setw(12), kind, name, "\n");
+  for (const Json& step : steps) {
+    text += str(fixed(time_of(step), 10), " us ", fixed(total > 0 ? 100 * time_of(step) / total : 0, 5),
+                "%  ", std::left, std::setw(12), text_of(step["kind"]), step_line(step), "\n");
   }
   return text;
+}
+
+// A name from the model must stay in its folder, and apart from every other name.
+std::string file_name(const std::string& name) {
+  std::string safe;
+  for (const unsigned char c : name) {
+    const bool is_plain = c >= ' ' && c != '/' && c != '%' && (c != '.' || !safe.empty());
+    safe += is_plain ? str(c) : str('%', std::hex, std::uppercase, std::setw(2), std::setfill('0'), int{c});
+  }
+  return safe + ".npy";
 }
 
 bool is_same_file(const std::string& a, const std::string& b) {
@@ -104,13 +140,18 @@ bool is_same_file(const std::string& a, const std::string& b) {
   return std::filesystem::equivalent(a, b, ignored);
 }
 
+std::string files_written(const Json& summary) {
+  std::string text;
+  for (const Json& file : summary["files"]) {
+    text += str("wrote ", text_of(file), " (", in_units(std::filesystem::file_size(text_of(file))), ")\n");
+  }
+  return text;
+}
+
 void build_for_tensorrt(const Arguments& arguments) {
   const bool is_onnx = arguments.target == "onnx";
   const Json json = Json::parse(is_onnx ? write_onnx(arguments) : write_plan(arguments));
-  std::string text;
-  for (const Json& file : json["files"]) {
-    text += str("wrote ", text_of(file), " (", in_units(std::filesystem::file_size(text_of(file))), ")\n");
-  }
+  std::string text = files_written(json);
   for (const Json& message : json["unchecked"])
     text += str("TensorRT will not check: ", text_of(message), "\n");
   if (const Json& flags = json["trtexec_shapes"]; is_onnx && flags.is_null()) {
@@ -121,28 +162,51 @@ void build_for_tensorrt(const Arguments& arguments) {
   print(arguments, json, text);
 }
 
-}  // namespace
-
-void build(const Arguments& arguments) {
-  require(!is_same_file(arguments.model, arguments.output), "the output would replace the model, ",
-          arguments.model);
-  // A path that cannot be written is better found before the build than after it.
-  static_cast<void>(AtomicFile(arguments.output));
-  if (arguments.target != "kilnrt") return build_for_tensorrt(arguments);
-
-  const auto start = std::chrono::steady_clock::now();
-  const std::unique_ptr<Engine> engine = open_engine(arguments, [&](Engine& built) {
+std::unique_ptr<Engine> tuned_engine(const Arguments& arguments) {
+  return open_engine(arguments, [&](Engine& built) {
     for (const std::string& name : built.method_names()) {
       Engine method = built.method(name);
       const auto shapes = name == built.held_model()->name ? arguments.shapes : std::vector<std::string>();
       try {
         method.prepare(views_of(choose_shapes(method, shapes)));
       } catch (const InputError&) {
-        // The smallest sizes were only a guess.
+        // The default sizes were only a guess.
         if (!shapes.empty()) throw;
       }
     }
   });
+}
+
+void build_for_triton(const Arguments& arguments) {
+  serving::check_triton_folder(arguments.output);
+  const Json json = Json::parse(
+      serving::write_triton_model(*tuned_engine(arguments), arguments.output, arguments.max_batch_size));
+  std::string text = files_written(json);
+  for (const char* side : {"inputs", "outputs"}) {
+    text += str(side, ":\n");
+    for (const Json& tensor : json[side])
+      text += str("  ", text_of(tensor["name"]), ": ", text_of(tensor["datatype"]), list_of(tensor["shape"]),
+                  "\n");
+  }
+  const Json& obstacle = json["unbatched_because"];
+  text += obstacle.is_null()
+              ? str("Triton joins requests into batches of up to ", json["max_batch_size"], "\n")
+              : str("Triton does not join requests: ", text_of(obstacle), "\n");
+  print(arguments, json, text);
+}
+
+}  // namespace
+
+void build(const Arguments& arguments) {
+  require(!is_same_file(arguments.model, arguments.output), "the output would replace the model, ",
+          arguments.model);
+  if (arguments.target == "triton") return build_for_triton(arguments);
+  // A path that cannot be written is better found before the build than after it.
+  static_cast<void>(AtomicFile(arguments.output));
+  if (arguments.target != "kilnrt") return build_for_tensorrt(arguments);
+
+  const auto start = std::chrono::steady_clock::now();
+  const std::unique_ptr<Engine> engine = tuned_engine(arguments);
   save(*engine, arguments.output);
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   const Json json = {{"file", arguments.output},
@@ -162,30 +226,49 @@ void run(const Arguments& arguments) {
   const std::vector<HostTensor> outputs = engine->run(inputs, {.seed = arguments.seed});
   engine->synchronize();
 
+  struct Result {
+    const char* list;
+    std::string name, path;
+    HostTensor tensor;
+  };
+  std::vector<Result> results;
+  const auto add = [&](const char* list, const std::string& name, const std::string& numbered,
+                       const HostTensor& tensor) {
+    const std::string path =
+        std::filesystem::path(arguments.output) / file_name(arguments.own_names ? name : numbered);
+    require(std::ranges::count(results, path, &Result::path) == 0, "two results would be written to ", path,
+            ": leave out --own-names");
+    for (const std::string& input : arguments.inputs) {
+      const bool is_input =
+          is_same_file(path, input) || is_same_file(path, input.substr(input.find('=') + 1));
+      require(!arguments.own_names || !is_input, "a result would replace the input ", path);
+    }
+    results.push_back({list, name, path, tensor});
+  };
+  const std::vector<std::string> names = output_names(*engine->held_model());
+  for (size_t i = 0; i < outputs.size(); ++i) add("outputs", names[i], str("output_", i), outputs[i]);
+  const std::vector<Port> ports = ports_of(*engine->held_model());
+  for (int i = 0; i < inputs.size(); ++i) {
+    if (engine->executable()->inputs().is_updated(i))
+      add("updated_inputs", "updated_" + ports[i].name, str("updated_input_", i), inputs[i]);
+  }
+
   std::error_code error;
   std::filesystem::create_directories(arguments.output, error);
   require(!error, "cannot make the folder ", arguments.output, ": ", error.message());
   Json json = {{"outputs", Json::array()}, {"updated_inputs", Json::array()}};
   std::string text;
-  const auto write = [&](const char* list, const std::string& name, const HostTensor& tensor) {
-    const std::string path = std::filesystem::path(arguments.output) / (name + ".npy");
+  for (const auto& [list, name, path, tensor] : results) {
     write_npy(path, tensor);
     json[list].push_back(json_of(tensor));
-    json[list].back()["file"] = path;
+    json[list].back().update({{"file", path}, {"own_name", name}});
     text += str(path, ": ", type_of(json[list].back()), "\n");
-  };
-  for (size_t i = 0; i < outputs.size(); ++i) write("outputs", str("output_", i), outputs[i]);
-  for (int i = 0; i < inputs.size(); ++i) {
-    if (engine->executable()->inputs().is_updated(i))
-      write("updated_inputs", str("updated_input_", i), inputs[i]);
   }
   if (!arguments.save.empty()) save(*engine, arguments.save);
   print(arguments, json, text);
 }
 
 void bench(const Arguments& arguments) {
-  require<InputError>(arguments.inputs.empty() || arguments.shapes.empty(),
-                      "give either .npy files or --shape, not both");
   const std::unique_ptr<Engine> engine = open_engine(arguments);
   std::vector<HostTensor> inputs;
   if (arguments.inputs.empty()) {
@@ -196,7 +279,6 @@ void bench(const Arguments& arguments) {
     inputs = read_inputs(*engine, arguments.inputs);
   }
   const Timing timing = measure(*engine, inputs, arguments);
-  if (!arguments.trace.empty()) write_file(arguments.trace, dump(trace_of(timing.steps)));
 
   Json json = {{"device", str(engine->options().device)},
                {"calls", timing.latencies.size()},
@@ -220,13 +302,20 @@ void bench(const Arguments& arguments) {
     sessions =
         str(arguments.sessions, " sessions side by side: ", fixed(timing.side_by_side), " us a call\n");
   }
-  for (const auto& [kind, name, microseconds] : timing.steps) {
-    json["steps"].push_back({{"kind", kind}, {"name", name}, {"us", microseconds}});
+  const ModulePaths modules(*engine->held_model());
+  for (const StepTime& step : timing.steps) {
+    json["steps"].push_back({{"kind", step.kind},
+                             {"name", step.name},
+                             {"us", step.microseconds},
+                             {"modules", modules.of_step(step.name)},
+                             {"inputs", json_of(step.inputs)},
+                             {"outputs", json_of(step.outputs)}});
   }
+  if (!arguments.trace.empty()) write_file(arguments.trace, dump(trace_of(json["steps"])));
   print(arguments, json,
         str(timing.latencies.size(), " calls on ", engine->options().device, " with (", join(types), ")\n",
             "latency in us: ", join(latencies), "\n", "back to back: ", fixed(timing.back_to_back),
-            " us a call\n", sessions, slowest_steps(timing.steps, arguments.top)));
+            " us a call\n", sessions, slowest_steps(json["steps"], arguments.top)));
 }
 
 void inspect(const Arguments& arguments) {
@@ -242,16 +331,19 @@ void inspect(const Arguments& arguments) {
       engine->method_names().size() == 1
           ? ""
           : str("methods: ", join(engine->method_names()), "; this is ", engine->held_model()->name, "\n");
+  std::string tuned;
+  for (const Json& input : json["tuned_for"]) tuned += " " + list_of(input["shape"]);
   std::string text =
       str("device: ", engine->options().device, "\n", methods, tensor_lines("inputs", json["inputs"]),
-          tensor_lines("outputs", json["outputs"]), tensor_lines("state", json["state"]),
-          "memory:\n  weights: ", in_units(memory["weights"]), "\n  state: ", in_units(memory["state"]),
+          tuned.empty() ? "" : str("tuned for:", tuned, "\n"), tensor_lines("outputs", json["outputs"]),
+          tensor_lines("state", json["state"]), "memory:\n  weights: ", in_units(memory["weights"]),
+          "\n  state: ", in_units(memory["state"]),
           "\n  arena, for each call in progress: ", in_units(memory["arena"]), "\n", json["steps"].size(),
           " steps:\n");
   for (const Json& step : json["steps"]) {
-    text += str(std::string(2 + 2 * step["depth"].get<size_t>(), ' '), std::left, std::setw(22),
-                text_of(step["kind"]) + (step["epilogue"].get<bool>() ? "+epilogue" : ""),
-                text_of(step["name"]), "\n");
+    text +=
+        str(std::string(2 + 2 * step["depth"].get<size_t>(), ' '), std::left, std::setw(22),
+            text_of(step["kind"]) + (step["epilogue"].get<bool>() ? "+epilogue" : ""), step_line(step), "\n");
   }
   print(arguments, json, text);
 }

@@ -11,7 +11,7 @@ namespace kilnrt::cli {
 
 struct Arguments {
   std::string model, output;
-  std::vector<std::string> inputs;  // .npy files
+  std::vector<std::string> inputs;  // FILE.npy, NAME=FILE.npy or FILE.npz
   std::vector<std::string> shapes;  // NAME=1x3x224x224
 
   std::string method, device, precision, tf32;
@@ -21,6 +21,9 @@ struct Arguments {
   std::string target = "kilnrt", python;
   std::vector<std::string> min_shapes, max_shapes;
   bool external_data = false;
+  std::optional<int64_t> max_batch_size;
+
+  bool own_names = false;
 
   std::optional<uint64_t> seed;
   double seconds = 1;
@@ -40,6 +43,10 @@ void run(const Arguments& arguments);
 void bench(const Arguments& arguments);
 void inspect(const Arguments& arguments);
 void generate(const Arguments& arguments);
+
+// These read the values of options, and throw InputError. The sizes may have a NAME= before them.
+std::vector<int64_t> parse_sizes(const std::string& option);
+std::vector<int64_t> parse_tokens(const std::string& text);
 
 // One line on the standard error, and an object on the standard output if JSON was asked for.
 void report_failure(const Arguments& arguments, std::string_view kind, const std::string& cause);

@@ -10,18 +10,6 @@
 namespace kilnrt::cli {
 namespace {
 
-Tokens parse_tokens(const std::string& text) {
-  Tokens tokens;
-  for (size_t at = 0; (at = text.find_first_not_of(", ", at)) != std::string::npos;) {
-    const size_t end = std::min(text.find_first_of(", ", at), text.size());
-    const auto [stop, error] = std::from_chars(text.data() + at, text.data() + end, tokens.emplace_back());
-    require<InputError>(error == std::errc() && stop == text.data() + end,
-                        "expected token ids such as 1,2,3, got '", text, "'");
-    at = end;
-  }
-  return tokens;
-}
-
 Request request_for(const std::string& prompt, const Arguments& arguments) {
   Request request{.max_new_tokens = arguments.max_new_tokens,
                   .temperature = arguments.temperature,
@@ -42,6 +30,18 @@ Request request_for(const std::string& prompt, const Arguments& arguments) {
 }
 
 }  // namespace
+
+Tokens parse_tokens(const std::string& text) {
+  Tokens tokens;
+  for (size_t at = 0; (at = text.find_first_not_of(", ", at)) != std::string::npos;) {
+    const size_t end = std::min(text.find_first_of(", ", at), text.size());
+    const auto [stop, error] = std::from_chars(text.data() + at, text.data() + end, tokens.emplace_back());
+    require<InputError>(error == std::errc() && stop == text.data() + end,
+                        "expected token ids such as 1,2,3, got '", text, "'");
+    at = end;
+  }
+  return tokens;
+}
 
 void generate(const Arguments& arguments) {
   std::vector<Request> requests;

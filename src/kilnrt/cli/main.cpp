@@ -1,14 +1,45 @@
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
+#include <cfloat>
+#include <charconv>
 
 #include "kilnrt/base/error.h"
 #include "kilnrt/cli/commands.h"
+#include "kilnrt/runtime/file.h"
 
 namespace kilnrt::cli {
 namespace {
 
 enum ExitCode : uint8_t { other_error = 1, usage_error, unsupported_error, input_error, format_error };
+
+// Refuses a value that `parse` throws for, before any model is read.
+template <typename Parse>
+auto parsed_by(Parse parse) {
+  return [parse](const std::string& value) -> std::string {
+    try {
+      parse(value);
+      return {};
+    } catch (const Error& error) {
+      return error.what();
+    }
+  };
+}
+
+// Unlike CLI::Range, it refuses NaN, and integers that would wrap around or be cut to fit.
+template <typename T>
+auto from_to(T least, T most) {
+  return parsed_by([=](const std::string& text) {
+    T value{};
+    const auto [stop, error] =
+        std::from_chars(text.data() + text.starts_with('+'), text.data() + text.size(), value);
+    require(error == std::errc() && stop == text.data() + text.size() && value >= least && value <= most,
+            "expected ", std::is_integral_v<T> ? "an integer" : "a number", " from ", least, " to ", most,
+            ", got '", text, "'");
+  });
+}
+
+const auto is_count = from_to<int64_t>(0, INT64_MAX);
 
 CLI::App* add_command(CLI::App& app, Arguments& arguments, const char* name, const char* description,
                       void (*work)(const Arguments&)) {
@@ -16,11 +47,13 @@ CLI::App* add_command(CLI::App& app, Arguments& arguments, const char* name, con
   command->callback([&arguments, work] { work(arguments); });
   command->add_option("MODEL", arguments.model, "A .pt2 file from torch.export.save, or a .kiln file")
       ->required();
-  command->add_option(
-      "--device", arguments.device,
-      "cpu, cuda or cuda:N. By default that of a .kiln file, else the first GPU, else the CPU");
+  command
+      ->add_option("--device", arguments.device,
+                   "cpu, cuda or cuda:N. By default that of a .kiln file, else the first GPU, else the CPU")
+      ->check(parsed_by(Device::parse));
   command->add_option("--method", arguments.method, "Which of several methods. By default the first");
-  command->add_option("--precision", arguments.precision, "float16 or bfloat16, for a float32 model");
+  command->add_option("--precision", arguments.precision, "float16 or bfloat16, for a float32 model")
+      ->check(parsed_by(parse_precision));
   command
       ->add_option("--tf32", arguments.tf32,
                    "Where float32 products may use TF32 on a GPU. By default: convolution")
@@ -35,24 +68,33 @@ CLI::App* add_command(CLI::App& app, Arguments& arguments, const char* name, con
 
 void add_shapes(CLI::App* command, const char* name, std::vector<std::string>& shapes,
                 const char* description) {
-  command->add_option(name, shapes, description)->type_name("NAME=1x3x224")->allow_extra_args(false);
+  command->add_option(name, shapes, description)
+      ->type_name("NAME=1x3x224")
+      ->allow_extra_args(false)
+      ->check(parsed_by(parse_sizes));
 }
 
 void add_target_options(CLI::App* command, Arguments& arguments) {
   command
       ->add_option("--target", arguments.target,
-                   "A .kiln file (the default), an ONNX file or a TensorRT plan")
-      ->check(CLI::IsMember({"kilnrt", "onnx", "tensorrt"}));
+                   "A .kiln file (the default), an ONNX file, a TensorRT plan or a folder for Triton")
+      ->check(CLI::IsMember({"kilnrt", "onnx", "tensorrt", "triton"}));
   add_shapes(command, "--min-shape", arguments.min_shapes, "For TensorRT's profile. By default as exported");
   add_shapes(command, "--max-shape", arguments.max_shapes, "For TensorRT's profile. By default as exported");
   command->add_flag("--external-data", arguments.external_data,
                     "Put ONNX weights in OUTPUT.data even below 2 GB");
   command->add_option("--python", arguments.python, "The Python that has kilnrt[tensorrt]");
+  command
+      ->add_option("--max-batch-size", arguments.max_batch_size,
+                   "For Triton; 0 turns batching off. By default as exported")
+      ->check(is_count);
   command->parse_complete_callback([command, &arguments] {
     const std::pair<const char*, std::string_view> targets_of[] = {
-        {"--device", "kilnrt"},        {"--threads", "kilnrt"},          {"--thorough", "kilnrt"},
-        {"--tf32", "kilnrt tensorrt"}, {"--min-shape", "onnx tensorrt"}, {"--max-shape", "onnx tensorrt"},
-        {"--external-data", "onnx"},   {"--python", "tensorrt"}};
+        {"--device", "kilnrt triton"},    {"--threads", "kilnrt triton"},
+        {"--thorough", "kilnrt triton"},  {"--tf32", "kilnrt tensorrt triton"},
+        {"--min-shape", "onnx tensorrt"}, {"--max-shape", "onnx tensorrt"},
+        {"--external-data", "onnx"},      {"--python", "tensorrt"},
+        {"--max-batch-size", "triton"}};
     for (const auto& [option, targets] : targets_of) {
       if (command->count(option) == 0 || targets.find(arguments.target) != std::string_view::npos) continue;
       throw CLI::ValidationError(str(option, " does not apply to --target ", arguments.target));
@@ -62,25 +104,30 @@ void add_target_options(CLI::App* command, Arguments& arguments) {
 
 void add_commands(CLI::App& app, Arguments& arguments) {
   CLI::App* command = add_command(app, arguments, "build", "Compile a model and save its engine", build);
-  command->add_option("-o,--output", arguments.output, "The file to write")->required();
+  command->add_option("-o,--output", arguments.output, "The file to write, or the folder for Triton")
+      ->required();
   add_shapes(command, "--shape", arguments.shapes,
-             "The shape to tune a dynamic input for. By default the smallest");
+             "The shape to tune a dynamic input for. By default as tuned, else the smallest");
   add_target_options(command, arguments);
 
   command = add_command(app, arguments, "run", "Run a model on .npy files", run);
-  command->add_option("INPUT", arguments.inputs, "One .npy file for each input, in order");
+  command->add_option("INPUT", arguments.inputs,
+                      "NAME=FILE.npy for each input, or one .npz file, or .npy files in order");
   command->add_option("-o,--output", arguments.output, "The folder for output_0.npy and the rest")
       ->required();
+  command->add_flag("--own-names", arguments.own_names, "Name the files as the model names its results");
   command->add_option("--seed", arguments.seed, "For the model's random operators");
   command->add_option("--save", arguments.save,
                       "Write the engine to this file, with the state that the call leaves");
 
   command = add_command(app, arguments, "bench", "Time a model, and each of its kernels", bench);
-  command->add_option("INPUT", arguments.inputs,
-                      "One .npy file for each input. By default they are generated");
-  add_shapes(command, "--shape", arguments.shapes, "The shape of a generated input. By default the smallest");
+  CLI::Option* files =
+      command->add_option("INPUT", arguments.inputs, "As for run. By default they are generated");
+  add_shapes(command, "--shape", arguments.shapes,
+             "The shape of a generated input. By default as tuned, else the smallest");
+  files->excludes("--shape");
   command->add_option("--seconds", arguments.seconds, "How long to time for. By default 1")
-      ->check(CLI::Range(0.0, 86400.0));
+      ->check(from_to(0.0, 86400.0));
   command->add_option("--iterations", arguments.iterations, "Time this many calls instead")
       ->check(CLI::Range(1, 100'000'000));
   command
@@ -101,12 +148,18 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   command = add_command(app, arguments, "generate", "Continue prompts with a saved generator", generate);
   command->add_option("PROMPT", arguments.prompts, "Token ids, as 1,2,3, or a .npy file of ids or features")
       ->required();
-  command->add_option("-n,--max-new-tokens", arguments.max_new_tokens, "By default 64");
-  command->add_option("--temperature", arguments.temperature, "By default 0, which is greedy");
-  command->add_option("--top-k", arguments.top_k, "Draw from this many of the likeliest tokens");
-  command->add_option("--top-p", arguments.top_p, "Draw from the likeliest tokens that have this share");
+  command->add_option("-n,--max-new-tokens", arguments.max_new_tokens, "By default 64")->check(is_count);
+  command->add_option("--temperature", arguments.temperature, "By default 0, which is greedy")
+      ->check(from_to<double>(0, FLT_MAX));
+  command->add_option("--top-k", arguments.top_k, "Draw from this many of the likeliest tokens")
+      ->check(is_count);
+  command->add_option("--top-p", arguments.top_p, "Draw from the likeliest tokens that have this share")
+      ->check(from_to(0.0, 1.0));
   command->add_option("--seed", arguments.seed, "Repeats the draws");
-  command->add_option("--stop-tokens", arguments.stop_tokens, "As 1,2,3, or none. By default the model's");
+  command->add_option("--stop-tokens", arguments.stop_tokens, "As 1,2,3, or none. By default the model's")
+      ->check(parsed_by([](const std::string& text) {
+        if (text != "none") parse_tokens(text);
+      }));
 }
 
 int dispatch(int argc, char** argv) {

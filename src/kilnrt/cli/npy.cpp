@@ -6,6 +6,7 @@
 
 #include "kilnrt/base/disk.h"
 #include "kilnrt/base/error.h"
+#include "kilnrt/program/archive.h"
 
 namespace kilnrt::cli {
 namespace {
@@ -136,6 +137,27 @@ HostTensor read_npy(const std::string& path) {
     return parse_npy({static_cast<const char*>(file.data.get()), file.size});
   } catch (const FormatError& error) {
     fail<FormatError>(path, ": ", error.what());
+  }
+}
+
+std::map<std::string, HostTensor> read_npz(const std::string& path) {
+  static_cast<void>(map_file(path));  // says why, if it cannot be read
+  std::string place = path;
+  try {
+    const std::shared_ptr<const Archive> archive = Archive::open(path);
+    require<FormatError>(archive != nullptr, "it is cut short, or is not an archive from numpy.savez");
+    std::map<std::string, HostTensor> arrays;
+    for (const auto& [entry, position] : archive->entries()) {
+      constexpr std::string_view ending = ".npy";
+      place = path + entry;
+      require<FormatError>(entry.ends_with(ending), "an archive from numpy.savez has only .npy files");
+      const Bytes bytes = archive->read(entry);
+      arrays[entry.substr(1, entry.size() - 1 - ending.size())] =
+          parse_npy({static_cast<const char*>(bytes.data.get()), bytes.size});
+    }
+    return arrays;
+  } catch (const FormatError& error) {
+    fail<FormatError>(place, ": ", error.what());
   }
 }
 

@@ -1,6 +1,7 @@
-// NumPy's .npy files.
+// NumPy's .npy and .npz files.
 #pragma once
 
+#include <map>
 #include <string>
 #include <string_view>
 
@@ -11,6 +12,8 @@ namespace kilnrt::cli {
 // Takes either order of axes and of bytes. Throws FormatError, also for pickled objects.
 HostTensor parse_npy(std::string_view file);
 HostTensor read_npy(const std::string& path);
+// The arrays by name, whether compressed or not.
+std::map<std::string, HostTensor> read_npz(const std::string& path);
 
 // NumPy has no bfloat16, so that is written as float32.
 void write_npy(const std::string& path, const HostTensor& tensor);

@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "kilnrt/base/error.h"
-#include "kilnrt/cli/npy.h"
+#include "kilnrt/cli/inputs.h"
 #include "kilnrt/runtime/file.h"
 
 namespace kilnrt::cli {
@@ -42,41 +42,6 @@ class Ticker {
   std::jthread thread_;
 };
 
-// The ports that stand for the network's inputs.
-std::vector<Port> ports_of(const Model& model) {
-  std::vector<Port> ports = model.signature.inputs;
-  std::erase_if(ports, [](const Port& port) { return port.kind == Port::Kind::constant; });
-  return ports;
-}
-
-std::vector<std::string> names_of(const std::vector<Port>& ports) {
-  std::vector<std::string> names;
-  for (const Port& port : ports) names.push_back(port.name);
-  return names;
-}
-
-HostTensor number_input(const Port& port, const HostTensor& given) {
-  const bool is_whole = is_integer(given.dtype) && given.shape.empty();
-  const int64_t value = is_whole ? Scalar::read(given.dtype, given.data.get()).as_int() : -1;
-  require<InputError>(value >= 0, "input '", port.name,
-                      "': expected a rank-0 array with an integer of 0 or more");
-  return HostTensor::empty(DType::u8, std::vector<int64_t>{value, 0});
-}
-
-std::vector<int64_t> parse_sizes(std::string_view text, const std::string& option) {
-  std::vector<int64_t> sizes;
-  while (!text.empty()) {
-    const std::string_view part = text.substr(0, text.find_first_of("x,"));
-    int64_t size = 0;
-    const auto [stop, error] = std::from_chars(part.data(), part.data() + part.size(), size);
-    require<InputError>(error == std::errc() && stop == part.data() + part.size() && size >= 0, "--shape ",
-                        option, ": expected sizes such as 1x3x224x224");
-    sizes.push_back(size);
-    text.remove_prefix(std::min(part.size() + 1, text.size()));
-  }
-  return sizes;
-}
-
 std::map<size_t, std::vector<int64_t>> parse_shapes(const std::vector<Port>& ports,
                                                     const std::vector<std::string>& options) {
   std::map<size_t, std::vector<int64_t>> shapes;
@@ -89,13 +54,37 @@ std::map<size_t, std::vector<int64_t>> parse_shapes(const std::vector<Port>& por
     require<InputError>(port != ports.end() && (equals != std::string::npos || ports.size() == 1), "--shape ",
                         option, ": expected NAME=SIZES, where the names are ", join(names_of(ports)));
     std::vector<int64_t>& shape = shapes[port - ports.begin()];
-    shape = parse_sizes(std::string_view(option).substr(equals + 1), option);
+    shape = parse_sizes(option);
     if (port->kind == Port::Kind::number) shape.push_back(0);
   }
   return shapes;
 }
 
+// Gives the symbols of `sizes` the values that `shape` has for them, unless they have some. The engine checks
+// them.
+void solve(const Shape& sizes, const std::vector<int64_t>& shape, SymbolValues& values) {
+  for (size_t axis = 0; axis < std::min(shape.size(), sizes.size()); ++axis) {
+    const std::vector<Expr::Term> terms = sizes[axis].terms();
+    if (terms.size() == 1)
+      values.try_emplace(terms[0].factor, (shape[axis] - sizes[axis].offset()) / terms[0].coefficient);
+  }
+}
+
 }  // namespace
+
+std::vector<int64_t> parse_sizes(const std::string& option) {
+  std::vector<int64_t> sizes;
+  for (std::string_view text = std::string_view(option).substr(option.rfind('=') + 1); !text.empty();) {
+    const std::string_view part = text.substr(0, text.find_first_of("x,"));
+    int64_t size = 0;
+    const auto [stop, error] = std::from_chars(part.data(), part.data() + part.size(), size);
+    require<InputError>(error == std::errc() && stop == part.data() + part.size() && size >= 0,
+                        "expected sizes such as 1x3x224x224, got '", option, "'");
+    sizes.push_back(size);
+    text.remove_prefix(std::min(part.size() + 1, text.size()));
+  }
+  return sizes;
+}
 
 std::unique_ptr<Engine> open_engine(const Arguments& arguments, const std::function<void(Engine&)>& tune) {
   LoadOptions options{.thorough_tuning = arguments.thorough, .threads = arguments.threads};
@@ -116,39 +105,17 @@ std::unique_ptr<Engine> open_engine(const Arguments& arguments, const std::funct
   return engine;
 }
 
-std::vector<HostTensor> read_inputs(const Engine& engine, const std::vector<std::string>& paths) {
-  const std::shared_ptr<const Model> model = engine.held_model();
-  const std::vector<Port> ports = ports_of(*model);
-  require<InputError>(paths.size() == ports.size(), "expected ", ports.size(), " .npy files (",
-                      join(names_of(ports)), "), got ", paths.size());
-  std::vector<HostTensor> inputs;
-  for (size_t i = 0; i < paths.size(); ++i) {
-    HostTensor tensor = read_npy(paths[i]);
-    if (ports[i].kind == Port::Kind::number) {
-      tensor = number_input(ports[i], tensor);
-    } else if (const DType wanted = model->network->inputs()[i].dtype();
-               (wanted == DType::bf16 || is_float8(wanted)) && tensor.dtype == DType::f32) {
-      tensor = converted(tensor, wanted);
-    }
-    inputs.push_back(std::move(tensor));
-  }
-  return inputs;
-}
-
 std::vector<HostTensor> choose_shapes(const Engine& engine, const std::vector<std::string>& shapes) {
   const std::shared_ptr<const Model> model = engine.held_model();
   const Values& inputs = model->network->inputs();
   const std::map<size_t, std::vector<int64_t>> given = parse_shapes(ports_of(*model), shapes);
 
-  // A size given for one input carries over to the others that share its symbol. The engine checks them.
+  // A size given for one input carries over to the others that share its symbol.
   SymbolValues values;
-  for (const auto& [port, shape] : given) {
-    for (size_t axis = 0; axis < std::min(shape.size(), inputs[port].shape().size()); ++axis) {
-      const Expr& size = inputs[port].shape()[axis];
-      const std::vector<Expr::Term> terms = size.terms();
-      if (terms.size() == 1) values[terms[0].factor] = (shape[axis] - size.offset()) / terms[0].coefficient;
-    }
-  }
+  for (const auto& [port, shape] : given) solve(inputs[port].shape(), shape, values);
+  const std::vector<Type> tuned = engine.tuned_for();
+  for (size_t port = 0; port < std::min(tuned.size(), inputs.size()); ++port)
+    solve(inputs[port].shape(), evaluate(tuned[port].shape, {}), values);
   std::vector<HostTensor> types;
   for (size_t port = 0; port < inputs.size(); ++port) {
     for (const Expr& size : inputs[port].shape()) {

@@ -10,9 +10,8 @@ namespace kilnrt::cli {
 std::unique_ptr<Engine> open_engine(const Arguments& arguments,
                                     const std::function<void(Engine&)>& tune = {});
 
-std::vector<HostTensor> read_inputs(const Engine& engine, const std::vector<std::string>& paths);
-
-// The inputs' types, with no data. Sizes that `shapes` leave open are the smallest allowed, but not 0.
+// The inputs' types, with no data. Sizes that `shapes` leave open are those that the engine was tuned
+// for, or else the smallest allowed, but not 0.
 std::vector<HostTensor> choose_shapes(const Engine& engine, const std::vector<std::string>& shapes);
 // Options such as NAME=1x3x224x224, by the names of the network's inputs.
 std::map<std::string, std::vector<int64_t>> named_shapes(const Model& model,

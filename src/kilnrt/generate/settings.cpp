@@ -20,8 +20,12 @@ void check_tokens(const Tokens& tokens, int64_t vocabulary, const char* what) {
 
 }  // namespace
 
+bool is_generator(const Engine& engine) {
+  return std::ranges::count(engine.method_names(), settings_method) > 0;
+}
+
 Settings Settings::of(const Engine& engine) {
-  require<InputError>(std::ranges::count(engine.method_names(), settings_method) > 0,
+  require<InputError>(is_generator(engine),
                       "the engine is not a generator: build one with kilnrt.compile_generator");
   std::vector<Tokens> lists;
   for (const HostTensor& list : engine.method(settings_method).run({})) {

@@ -5,6 +5,8 @@
 
 namespace kilnrt::generation {
 
+bool is_generator(const Engine& engine);
+
 struct Settings {
   // Throws InputError if the engine is no generator's.
   static Settings of(const Engine& engine);

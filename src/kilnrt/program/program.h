@@ -47,6 +47,7 @@ struct Node {
   std::vector<std::pair<std::string, Argument>> arguments;
   std::vector<Argument> results;
   bool stays_float32 = false;  // whatever precision is asked for
+  std::string module = {};     // the path of the innermost submodule that it is in, such as "layer1.0.conv1"
 };
 
 // What tracing recorded of a named value.

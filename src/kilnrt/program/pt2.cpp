@@ -1,6 +1,4 @@
 // The .pt2 archive, and the files that get mistaken for one.
-#include <zip.h>
-
 #include <algorithm>
 #include <array>
 #include <cerrno>
@@ -8,8 +6,8 @@
 #include <fstream>
 #include <set>
 
-#include "kilnrt/base/hooks.h"
-#include "kilnrt/base/locks.h"
+#include "kilnrt/base/error.h"
+#include "kilnrt/program/archive.h"
 #include "kilnrt/program/limits.h"
 #include "kilnrt/program/serialized.h"
 
@@ -51,78 +49,11 @@ constexpr std::string_view how_to_export =
   foreign("not a zip archive");
 }
 
-class Archive {
- public:
-  explicit Archive(const std::string& path) : zip_(zip_open(path.c_str(), ZIP_RDONLY, nullptr), zip_discard) {
-    if (!zip_) explain_non_archive(path);
-    for (zip_int64_t i = 0; i < zip_get_num_entries(zip_.get(), 0); ++i) {
-      const char* raw = zip_get_name(zip_.get(), i, ZIP_FL_ENC_GUESS);
-      std::string name = str("/", raw == nullptr ? "" : raw);
-      std::ranges::replace(name, '\\', '/');
-      if (name.starts_with("/__MACOSX/")) continue;
-      require<FormatError>(entries_.emplace(name, i).second, "the archive holds ", name.substr(1), " twice");
-    }
-  }
-
-  // The entries' names, each after a slash.
-  const std::map<std::string, zip_int64_t>& entries() const { return entries_; }
-  bool has(const std::string& name) const { return entries_.contains(name); }
-
-  // The folder that holds `name`, at any depth.
-  std::optional<std::string> folder_of(std::string_view name) const {
-    for (const auto& [entry, index] : entries_) {
-      if (entry.ends_with(name)) return entry.substr(0, entry.size() - name.size());
-    }
-    return {};
-  }
-
-  uint64_t size_of(const std::string& name) const {
-    zip_stat_t stat;
-    require<FormatError>(has(name), "the archive lacks ", name.substr(1));
-    if (zip_stat_index(zip_.get(), entries_.at(name), 0, &stat) != 0) damaged(name, zip_strerror(zip_.get()));
-    if (stat.comp_method == ZIP_CM_STORE && stat.encryption_method == ZIP_EM_NONE &&
-        stat.size != stat.comp_size) {
-      damaged(name, "its sizes disagree");
-    }
-    return stat.size;
-  }
-
-  Bytes read(const std::string& name) const {
-    const std::lock_guard lock(mutex_);
-    const uint64_t size = size_of(name);
-    const std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file(
-        zip_fopen_index(zip_.get(), entries_.at(name), 0), zip_fclose);
-    if (!file) damaged(name, zip_strerror(zip_.get()));
-    // Asking for a byte more takes libzip to the end, where it compares the checksum.
-    const std::shared_ptr<void> memory = allocate_host(size + 1);
-    constexpr uint64_t piece = 1 << 20;
-    uint64_t done = 0;
-    for (zip_int64_t count = 1; count != 0 && done <= size; done += count) {
-      count =
-          zip_fread(file.get(), static_cast<char*>(memory.get()) + done, std::min(piece, size + 1 - done));
-      if (count < 0) damaged(name, zip_file_strerror(file.get()));
-      check_interrupt();
-    }
-    if (done != size) damaged(name, "its length is wrong");
-    return {memory, size};
-  }
-
-  std::string read_text(const std::string& name) const {
-    require<FormatError>(size_of(name) <= aten::limits::json_bytes, name.substr(1), " is larger than ",
-                         aten::limits::json_bytes >> 20, " MiB, the limit");
-    const Bytes bytes = read(name);
-    return {static_cast<const char*>(bytes.data.get()), bytes.size};
-  }
-
- private:
-  [[noreturn]] static void damaged(const std::string& name, const char* why) {
-    fail<FormatError>("cannot read ", name.substr(1), " in the archive: ", why);
-  }
-
-  std::unique_ptr<zip_t, void (*)(zip_t*)> zip_;
-  std::map<std::string, zip_int64_t> entries_;
-  mutable LongMutex mutex_;  // for reads, which weights make on any thread
-};
+std::shared_ptr<const Archive> open_archive(const std::string& path) {
+  std::shared_ptr<const Archive> archive = Archive::open(path);
+  if (!archive) explain_non_archive(path);
+  return archive;
+}
 
 template <typename Work>
 auto naming(const std::string& path, const Work& work) {
@@ -267,25 +198,25 @@ Program read_model(const Archive& archive, const std::string& model, const Postp
 
 Program read_pt2(const std::string& path) {
   return naming(path, [&] {
-    const Archive archive(path);
-    const std::vector<std::string> names = model_names(archive);
+    const auto archive = open_archive(path);
+    const std::vector<std::string> names = model_names(*archive);
     if (names.size() > 1 && names[0] != "model")
       foreign(str("a package of several programs (", join(names), ")"));
-    return read_model(archive, names[0]);
+    return read_model(*archive, names[0]);
   });
 }
 
 std::vector<std::string> programs_in_pt2(const std::string& path) {
-  return naming(path, [&] { return model_names(Archive(path)); });
+  return naming(path, [&] { return model_names(*open_archive(path)); });
 }
 
 Program read_pt2(const std::string& path, const std::string& name) {
-  return naming(path, [&] { return read_model(Archive(path), name); });
+  return naming(path, [&] { return read_model(*open_archive(path), name); });
 }
 
 std::vector<Program> open_pt2(const std::string& path, const std::vector<std::string>& names) {
   return naming(path, [&] {
-    const auto archive = std::make_shared<const Archive>(path);
+    const auto archive = open_archive(path);
     const Postpone postpone = [&](const std::string& entry) {
       return Bytes::from(std::make_shared<EntrySource>(archive, path, entry), archive->size_of(entry));
     };

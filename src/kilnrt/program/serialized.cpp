@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "kilnrt/base/error.h"
+#include "kilnrt/program/axis_names.h"
 #include "kilnrt/program/formula.h"
 #include "kilnrt/program/limits.h"
 
@@ -121,6 +122,13 @@ std::string source_of(std::string_view trace) {
   return source;
 }
 
+// PyTorch lists the modules from the outermost in, as "key,path,class;key,path,class".
+std::string module_of(std::string_view stack) {
+  stack.remove_prefix(stack.rfind(';') + 1);
+  const size_t start = stack.find(',') + 1;
+  return std::string(stack.substr(start, stack.rfind(',') - start));
+}
+
 // A stride has Max(1, n) for a size n that may be 0. Without it, strides are plain products of sizes.
 void assume_not_empty(Formula& stride) {
   for (Formula& operand : stride.operands) assume_not_empty(operand);
@@ -161,7 +169,7 @@ Meta as_pairs(Meta meta, DType part) {
 
 class GraphReader {
  public:
-  explicit GraphReader(const Json& ranges) : ranges_(ranges) {}
+  GraphReader(const Json& ranges, const AxisNames& names) : ranges_(ranges), names_(names) {}
 
   Graph graph(const Json& json, int depth) {
     Graph result;
@@ -203,7 +211,7 @@ class GraphReader {
     // One that depends on data may be 0 as well, unless the graph asserts otherwise.
     if (range.min == 2) range.min = from_inputs ? 1 : 0;
     require<FormatError>(range.min <= range.max, "the range of ", name, " is empty");
-    return symbols_[name] = Expr::symbol(name, range);
+    return symbols_[name] = Expr::symbol(names_.in(name), range);
   }
 
   Meta::Size size(const Json& json, bool is_stride = false) {
@@ -302,6 +310,13 @@ class GraphReader {
     if (const Json& trace = optional(json.at("metadata"), "stack_trace"); trace.is_string()) {
       result.source = source_of(text(trace));
     }
+    if (const Json& stack = optional(json.at("metadata"), "nn_module_stack"); stack.is_string()) {
+      result.module = module_of(text(stack));
+    }
+    if (result.target == "aten._assert_scalar.default" && result.arguments.size() == 2) {
+      Argument& message = result.arguments[1].second;
+      if (message.kind == Kind::string) message.text = names_.in(message.text);
+    }
     result.stays_float32 = json.at("metadata").contains("stays_float32");
     // Older versions name only the results.
     if (const Json& name = optional(json, "name"); name.is_string()) {
@@ -314,6 +329,7 @@ class GraphReader {
   }
 
   const Json& ranges_;
+  const AxisNames& names_;
   std::map<std::string, Expr> symbols_;
   std::map<std::pair<std::string, bool>, Meta::Size> sizes_;
   size_t nodes_ = 0;
@@ -337,12 +353,34 @@ Output output_of(const Json& json) {
   fail<UnsupportedError>("the program has an output of kind ", tag, ", which inference does not use");
 }
 
+// PyTorch's own files do not have the names of a user's Dims. KilnRT's Python package adds them.
+AxisNames axis_names_of(const Json& json) {
+  AxisNames names;
+  for (const auto& given : optional(json, "axis_names").items())
+    names.offer(given.key(), text(given.value()));
+  const auto offer = [&](const Json& size, const std::string& name) {
+    if (size.contains("as_expr")) names.offer_to_size(text(size.at("as_expr").at("expr_str")), name);
+  };
+  const Json& graph = json.at("graph_module").at("graph");
+  for (const Json& input : list(graph.at("inputs"))) {
+    if (input.contains("as_tensor")) {
+      const std::string& name = text(input.at("as_tensor").at("name"));
+      const Json& sizes = optional(optional(graph.at("tensor_values"), name.c_str()), "sizes");
+      for (size_t axis = 0; axis < sizes.size(); ++axis) offer(sizes.at(axis), str(name, "_axis", axis));
+    } else if (const Json& number = optional(optional(input, "as_sym_int"), "as_name"); number.is_string()) {
+      offer(optional(graph.at("sym_int_values"), text(number).c_str()), text(number));
+    }
+  }
+  return names;
+}
+
 Program program_of(const Json& json) {
   const int64_t major = integer(json.at("schema_version").at("major"));
   require<FormatError>(major == schema_major, "its schema has version ", major, ", and KilnRT reads version ",
                        schema_major, ", which PyTorch 2.9 and later write");
   const Json& module = json.at("graph_module");
-  Program program{.graph = GraphReader(json.at("range_constraints")).graph(module.at("graph"), 0)};
+  const AxisNames names = axis_names_of(json);
+  Program program{.graph = GraphReader(json.at("range_constraints"), names).graph(module.at("graph"), 0)};
 
   const Json& inputs = list(module.at("signature").at("input_specs"));
   const Json& outputs = list(module.at("signature").at("output_specs"));

@@ -4,18 +4,32 @@
 #include <nlohmann/json.hpp>
 
 #include "kilnrt/base/error.h"
+#include "kilnrt/runtime/labels.h"
 
 namespace kilnrt {
 namespace {
 
 using Json = nlohmann::json;
 
+Json describe_type(const Type& type) {
+  Json shape = Json::array();
+  for (const Expr& size : type.shape)
+    shape.push_back(size.is_constant() ? Json(size.value()) : Json(str(size)));
+  return {{"dtype", name_of(type.dtype)}, {"shape", shape}};
+}
+
+Json describe_types(const std::vector<Type>& types) {
+  Json list = Json::array();
+  for (const Type& type : types) list.push_back(describe_type(type));
+  return list;
+}
+
 Json describe_tensor(const std::string& name, const Type& type) {
-  Json tensor = {{"name", name}, {"dtype", name_of(type.dtype)}};
-  tensor["shape"] = tensor["min_shape"] = tensor["max_shape"] = Json::array();
+  Json tensor = describe_type(type);
+  tensor["name"] = name;
+  tensor["min_shape"] = tensor["max_shape"] = Json::array();
   for (const Expr& size : type.shape) {
     const Range range = size.range();
-    tensor["shape"].push_back(size.is_constant() ? Json(size.value()) : Json(str(size)));
     tensor["min_shape"].push_back(std::max<int64_t>(range.min, 0));
     tensor["max_shape"].push_back(range.max == Range::unbounded ? Json() : Json(range.max));
   }
@@ -40,26 +54,31 @@ Json describe_ports(const std::vector<Port>& ports) {
   return list;
 }
 
-void describe_steps(const Plan& plan, int depth, Json& steps) {
-  const auto add = [&](std::string_view kind, const std::string& name, bool has_epilogue = false) {
-    steps.push_back({{"kind", kind}, {"name", name}, {"epilogue", has_epilogue}, {"depth", depth}});
+void describe_steps(const Plan& plan, const ModulePaths& modules, int depth, Json& steps) {
+  const auto add = [&](std::string_view kind, const std::string& name, const kernel::Step* step = nullptr) {
+    steps.push_back({{"kind", kind},
+                     {"name", name},
+                     {"epilogue", step != nullptr && step->epilogue},
+                     {"depth", depth},
+                     {"modules", modules.of_step(name)},
+                     {"inputs", step != nullptr ? describe_types(inputs_of(plan, *step)) : Json::array()},
+                     {"outputs", step != nullptr ? describe_types(outputs_of(plan, *step)) : Json::array()}});
   };
   for (const Stage& stage : plan.stages) {
     if (const auto* segment = std::get_if<stage::Segment>(&stage)) {
-      for (const kernel::Step& step : segment->steps)
-        add(kind_of(step), step.name, step.epilogue.has_value());
+      for (const kernel::Step& step : segment->steps) add(kind_of(step), step.name, &step);
     } else if (const auto* bind = std::get_if<stage::Bind>(&stage)) {
       add("bind", str(bind->symbol));
     } else if (const auto* branch = std::get_if<stage::If>(&stage)) {
       add("if", "");
-      describe_steps(*branch->then_branch, depth + 1, steps);
+      describe_steps(*branch->then_branch, modules, depth + 1, steps);
       add("else", "");
-      describe_steps(*branch->else_branch, depth + 1, steps);
+      describe_steps(*branch->else_branch, modules, depth + 1, steps);
     } else {
       add("while", "");
-      describe_steps(*std::get<stage::While>(stage).condition, depth + 1, steps);
+      describe_steps(*std::get<stage::While>(stage).condition, modules, depth + 1, steps);
       add("do", "");
-      describe_steps(*std::get<stage::While>(stage).body, depth + 1, steps);
+      describe_steps(*std::get<stage::While>(stage).body, modules, depth + 1, steps);
     }
   }
 }
@@ -134,12 +153,15 @@ std::string summary_of(const Engine& engine) {
     json["inputs"].push_back(describe_tensor(input.as<op::Input>()->name, input.type()));
     json["inputs"].back()["updated"] = executable->inputs().is_updated(port);
   }
+  const std::vector<std::string> own_names = output_names(*model);
   for (size_t port = 0; port < network.outputs.size(); ++port) {
     json["outputs"].push_back(describe_tensor(str("output_", port), network.outputs[port].type()));
+    json["outputs"].back()["own_name"] = own_names[port];
   }
+  json["tuned_for"] = describe_types(engine.tuned_for());
   for (const StateInfo& state : engine.states())
     json["state"].push_back(describe_tensor(state.name, state.type));
-  describe_steps(executable->plan(), 0, json["steps"]);
+  describe_steps(executable->plan(), ModulePaths(*model), 0, json["steps"]);
   json["signature"] = {{"inputs", describe_ports(signature.inputs)},
                        {"outputs", describe_ports(signature.outputs)},
                        {"in_spec", signature.in_spec},

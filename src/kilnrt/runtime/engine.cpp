@@ -30,10 +30,14 @@ void prepare_in(Version::Method& method, std::span<const TensorView> inputs, con
   context.finished();
 }
 
+bool has_static_inputs(const Model& model) {
+  return std::ranges::all_of(model.network->inputs(), [](Value input) { return is_static(input.shape()); });
+}
+
 void prepare_static_methods(Version& version, const Session& session) {
   for (size_t i = 0; i < version.methods.size(); ++i) {
+    if (!has_static_inputs(version.models[i])) continue;
     const Values& inputs = version.models[i].network->inputs();
-    if (!std::ranges::all_of(inputs, [](Value input) { return is_static(input.shape()); })) continue;
     std::vector<HostTensor> types;
     for (const Value input : inputs) types.push_back({input.dtype(), evaluate(input.shape(), {})});
     prepare_in(version.methods[i], views_of(types), session);
@@ -56,6 +60,7 @@ struct Engine::Core {
   LongMutex refit_mutex;
   BriefMutex version_mutex;
   std::shared_ptr<Version> current;
+  std::vector<std::vector<Type>> tuned_for;  // by method, under the same mutex
 };
 
 Engine::Engine(Model model, EngineOptions options, std::string_view cache)
@@ -69,6 +74,7 @@ Engine Engine::with_methods(std::vector<Model> methods, EngineOptions options, s
   methods = hold_weights(join_methods(std::move(methods)), options.share_weights);
   for (const Model& method : methods) {
     core.names.push_back(method.name);
+    core.tuned_for.push_back(method.tuned_for);
     core.uses_state.push_back(false);
     for_each_layer(*method.network, [&](const Layer& layer) {
       if (std::holds_alternative<op::State>(layer.op)) core.uses_state.back() = true;
@@ -155,7 +161,19 @@ std::vector<HostTensor> Engine::run(const std::vector<HostTensor>& inputs, const
 }
 
 void Engine::prepare(std::span<const TensorView> inputs) {
-  prepare_in(core_->version()->methods[method_], inputs, *session_);
+  const std::shared_ptr<Version> version = core_->version();
+  prepare_in(version->methods[method_], inputs, *session_);
+  if (has_static_inputs(version->models[method_])) return;
+  std::vector<Type> types;
+  for (const TensorView& input : inputs)
+    types.push_back({input.dtype, {input.shape.begin(), input.shape.end()}});
+  const std::lock_guard lock(core_->version_mutex);
+  core_->tuned_for[method_].swap(types);
+}
+
+std::vector<Type> Engine::tuned_for() const {
+  const std::lock_guard lock(core_->version_mutex);
+  return core_->tuned_for[method_];
 }
 
 void Engine::synchronize(Stream stream) {

@@ -60,6 +60,8 @@ class Engine {
 
   // Does now the tuning that the first call with these types and shapes would do.
   void prepare(std::span<const TensorView> inputs);
+  // The inputs of the latest prepare(), here or before the engine was saved. None if their sizes are fixed.
+  std::vector<Type> tuned_for() const;
   // Waits for the stream, and throws InputError if a call on it met a bad index or a failed assertion.
   // Otherwise the method's first call on the stream that starts after the fault throws it, and does not run.
   void synchronize(Stream stream = nullptr);

@@ -31,7 +31,8 @@ std::unique_ptr<Engine> start(std::vector<Model> methods, const Device& device, 
       cache));
 }
 
-SavedEngine saved_as(const Engine& engine, const std::vector<Model>& methods) {
+SavedEngine saved_as(const Engine& engine, std::vector<Model> methods) {
+  for (Model& method : methods) method.tuned_for = engine.method(method.name).tuned_for();
   return {methods.front(),
           engine.options().device,
           engine.options().backend,

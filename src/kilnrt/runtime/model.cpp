@@ -4,6 +4,32 @@
 #include "kilnrt/runtime/methods.h"
 
 namespace kilnrt {
+namespace {
+
+// A nested graph numbers its nodes afresh, so a name that two submodules have says nothing.
+void find_modules(const aten::Graph& graph, std::map<std::string, std::string>& modules) {
+  for (const aten::Node& node : graph.nodes) {
+    std::string& module = modules.try_emplace(node.name, node.module).first->second;
+    if (module != node.module) module.clear();
+    for (const auto& [name, argument] : node.arguments) {
+      if (argument.graph) find_modules(*argument.graph, modules);
+    }
+  }
+}
+
+std::vector<Submodule> submodules_of(const Program& program) {
+  std::map<std::string, std::string> modules;
+  find_modules(program.graph, modules);
+  std::map<std::string, std::vector<std::string>> nodes;
+  for (const auto& [node, module] : modules) {
+    if (!module.empty()) nodes[module].push_back(node);
+  }
+  std::vector<Submodule> submodules;
+  for (const auto& [path, names] : nodes) submodules.push_back({path, names});
+  return submodules;
+}
+
+}  // namespace
 
 WeightBytes weight_bytes(const Weights& weights) {
   WeightBytes all;
@@ -28,6 +54,7 @@ void for_each_layer(const Network& network, const std::function<void(const Layer
 Model Model::from(const Program& program, const ConvertOptions& options) {
   Converted converted = convert(program, options);
   Model model{std::move(converted.network), std::move(converted.signature)};
+  model.submodules = submodules_of(program);
   std::map<std::pair<const void*, std::string>, std::string> groups;
   for (const auto& [name, weight] : program.weights) {
     const auto group = groups.try_emplace({weight.bytes.data.get(), str(weight.type)}, name).first;

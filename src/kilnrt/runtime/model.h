@@ -19,12 +19,21 @@ struct WeightInfo {
   std::string group;  // the first name of all those that are tied to this one
 };
 
+// The graph's nodes that lie directly in one of the model's submodules.
+struct Submodule {
+  std::string path;
+  std::vector<std::string> nodes;
+};
+
 struct Model {
   std::shared_ptr<const Network> network;
   Signature signature;
   // Also those that the network does not use, so that a whole state dict can be refitted.
   std::map<std::string, WeightInfo> weights;
   std::string name = "forward";  // as a method of an engine
+  std::vector<Submodule> submodules = {};
+  // The inputs that an engine had last been prepared for when it was saved, if their sizes can vary.
+  std::vector<Type> tuned_for = {};
 
   static Model from(const Program& program, const ConvertOptions& options = {});
   // For a network that was built by hand: it takes its inputs in order, and gives a tuple.

@@ -11,6 +11,7 @@ struct StepTime {
   std::string_view kind;
   std::string name;
   double microseconds;
+  std::vector<Type> inputs = {}, outputs = {};  // at the sizes of this call
 };
 
 struct CallOptions {

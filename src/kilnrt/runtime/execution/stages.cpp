@@ -1,6 +1,7 @@
 // A context's walk through the stages of a plan.
 #include "kilnrt/base/error.h"
 #include "kilnrt/runtime/execution/context.h"
+#include "kilnrt/runtime/labels.h"
 
 namespace kilnrt {
 namespace {
@@ -51,8 +52,17 @@ void Context::run_segment(Frame& frame, const Phase& phase, Sized& sized) {
   }
   const std::vector<kernel::Step>& steps = std::get<stage::Segment>(*phase.stage).steps;
   const std::vector<double> times = ready.profile(frame.addresses, call_.stream);
+  const SymbolValues sizes = sizes_.by_symbol();
+  const auto at_these_sizes = [&](std::vector<Type> types) {
+    for (Type& type : types) {
+      for (Expr& size : type.shape) size = evaluate(size, sizes);
+    }
+    return types;
+  };
   for (size_t i = 0; i < steps.size(); ++i) {
-    call_.profile->push_back({kind_of(steps[i]), steps[i].name, times.at(i)});
+    call_.profile->push_back({kind_of(steps[i]), steps[i].name, times.at(i),
+                              at_these_sizes(inputs_of(frame.plan(), steps[i])),
+                              at_these_sizes(outputs_of(frame.plan(), steps[i]))});
   }
 }
 

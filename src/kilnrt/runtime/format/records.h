@@ -122,7 +122,9 @@ KILNRT_RECORD(BackendOptions, "options", field(1, "tf32_matmul", r.tf32_matmul),
               field(2, "tf32_convolution", r.tf32_convolution),
               optional(3, "thorough_tuning", r.thorough_tuning), Unsaved(r.threads))
 KILNRT_RECORD(Model, "method", field(1, "name", r.name), field(2, "signature", r.signature),
-              field(3, "weights", r.weights), field(4, "network", r.network))
+              field(3, "weights", r.weights), field(4, "network", r.network),
+              optional(5, "submodules", r.submodules), optional(6, "tuned_for", r.tuned_for))
+KILNRT_RECORD(Submodule, "submodule", optional(1, "path", r.path), optional(2, "nodes", r.nodes))
 KILNRT_RECORD(Signature, "signature", field(1, "inputs", r.inputs), field(2, "outputs", r.outputs),
               field(3, "in_spec", r.in_spec), field(4, "out_spec", r.out_spec),
               field(5, "argument_names", r.argument_names), field(6, "input_layouts", r.input_layouts))

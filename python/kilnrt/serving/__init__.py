@@ -1,0 +1,1 @@
+"""Models for Triton Inference Server. All but `repository` runs inside its Python back end, with no torch."""
