@@ -29,14 +29,15 @@ def stream(address: str, model: str, **inputs: Any) -> Iterator[int]:
     responses: queue.Queue[tuple[Any, Any]] = queue.Queue()
     with grpc.InferenceServerClient(address) as client:
         client.start_stream(lambda result, error: responses.put((result, error)))
+        has_ended = False
         try:
             client.async_stream_infer(model, tensors(inputs), enable_empty_final_response=True)
-            while True:
+            while not has_ended:
                 result, error = responses.get()
+                has_ended = error is not None or result.as_numpy("token") is None
                 if error is not None:
                     raise error
-                if (token := result.as_numpy("token")) is None:
-                    return
-                yield token.item()
+                if not has_ended:
+                    yield result.as_numpy("token").item()
         finally:
-            client.stop_stream(cancel_requests=True)
+            client.stop_stream(cancel_requests=not has_ended)

@@ -106,6 +106,17 @@ def test_rows_that_meet_are_not(case, tmp_path):
     assert not torch.allclose(torch.cat([model(row) for row in x.split(1)]), model(x))
 
 
+def test_axes_that_tracing_kept_apart(tmp_path):
+    def largest(function):
+        shapes = [kilnrt.Input(min_shape=(1, 3), max_shape=(most, 3)) for most in (8, 6)]
+        return kilnrt.save_triton(kilnrt.compile(Call(function), shapes), tmp_path)["max_batch_size"]
+
+    assert largest(lambda x, mask: x * mask[rows(x)]) == 6
+    assert largest(lambda queries, keys: queries @ keys.T) == 0
+    assert largest(lambda x, y: x * y.shape[0]) == 0
+    assert largest(lambda x, y: (x.sin(), y.cos())) == 0
+
+
 def test_the_size_of_a_batch(tmp_path):
     plain, even = Case("", torch.sin, randn(4)), Case("", lambda x: x + 1 if x.shape[0] % 2 else x, randn(4))
     for case, batch, limit, size, cause in [
@@ -114,7 +125,7 @@ def test_the_size_of_a_batch(tmp_path):
         (plain, None, 99, 8, ""),
         (plain, None, 0, 0, "max_batch_size is 0"),
         (plain, Dim("batch", min=3), None, 0, "no batch smaller than 3"),
-        (plain, Dim.STATIC, None, 0, "one dynamic axis"),
+        (plain, Dim.STATIC, None, 0, "a dynamic axis"),
         (even, Dim.AUTO, None, 0, "every size of batch"),
         (Case("", torch.sum, randn(4)), None, None, 0, "aten.sum"),
     ]:

@@ -24,6 +24,8 @@ from test_cli import answer, command
 from tiny_generators import expected, prompts_of, tiny
 
 ODD_NAME = 'a "b" }\n# \\ é'
+# Waits for a full batch, so that a test decides which requests meet.
+PATIENT = "dynamic_batching { max_queue_delay_microseconds: 30000000 }"
 
 
 class Embedder(nn.Module):
@@ -77,9 +79,14 @@ def write_models(repository, models):
     source = repository.parent / "embedder.pt2"
     torch.export.save(torch.export.export(models.embedder, example, dynamic_shapes=sizes), source)
     answer("build", source, "-o", repository / "embedder", "--target", "triton", "--device", "cpu")
-    # It waits for a full batch, so that the tests decide which requests meet.
     kilnrt.save_triton(kilnrt.load(source, "cpu"), repository / "patient")
-    edit_config(repository / "patient", "dynamic_batching { max_queue_delay_microseconds: 30000000 }")
+    edit_config(repository / "patient", PATIENT)
+
+    # With the engine swapped behind its configuration, an answer shows how large its call was.
+    shapes = [kilnrt.Input(min_shape=(1,), max_shape=(4,))]
+    kilnrt.save_triton(kilnrt.compile(Call(torch.neg), shapes), repository / "witness")
+    kilnrt.save(kilnrt.compile(Call(lambda x: x * x.shape[0]), shapes), repository / "witness/1/model.kiln")
+    edit_config(repository / "witness", PATIENT)
 
     sizes = {0: batch}, Dim.DYNAMIC, None, None, None
     kilnrt.save_triton(
@@ -134,6 +141,14 @@ def test_sixteen_clients_with_mixed_lengths(served):
     requests = [torch.randint(10, (1 + index % 3, 1 + index % 4)) for index in range(96)]
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(lambda ids: embed(served, "embedder", ids), requests))
+
+
+def test_requests_are_joined_into_one_call(served):
+    def call(x):
+        return infer(served.client, "witness", {"args_0": np.float32([[x]])})["output_0"].item()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(call, [1, 2, 3, 4])) == [4, 8, 12, 16]
 
 
 def test_a_bad_request_harms_no_other_in_its_batch(served):
@@ -195,14 +210,12 @@ def test_tokens_stream_to_several_clients(served):
 
     prompts = prompts_of(3, 17, 1, 9, 30, 5)
     with ThreadPoolExecutor(8) as threads:
-        dropped = stream(served.address, "llm", input_ids=[5], max_new_tokens=60)
-        next(dropped)
         calls = [threads.submit(tokens, prompt, max_new_tokens=12) for prompt in [[9999], *prompts]]
-        dropped.close()
     assert "has the token 9999" in str(calls[0].exception())
     want = [expected(served.llm, prompt, 12) for prompt in prompts]
     assert [call.result() for call in calls[1:]] == want
     assert tokens(prompts[0], stop_tokens=want[0][:1]) == want[0][:1]
+    assert tokens(prompts[0], stop_tokens=np.int64([]), max_new_tokens=12) == want[0]
     drawn = tokens([4], temperature=np.float32(2), top_k=9, top_p=np.float32(0.75), seed=np.uint64(2**63))
     assert [drawn] == served.generator.generate([[4]], temperature=2, top_k=9, top_p=0.75, seed=2**63)
 

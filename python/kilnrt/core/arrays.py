@@ -14,6 +14,7 @@ from ..errors import InputError
 from . import native
 
 _COMPLEX = "complex64", "complex128"
+BFLOAT16_BITS = np.dtype([("bfloat16", "u2")])  # NumPy has no such type of its own
 
 
 @dataclass
@@ -151,9 +152,8 @@ def _from_numpy(array: Any, what: str, is_written: bool) -> Borrowed:
         raise InputError(f"{what}: the model changes it, but the array is read-only")
     is_dense = array.flags.c_contiguous and array.dtype.isnative
     dense = array if is_dense else array.astype(array.dtype.newbyteorder("="), order="C")
-    return Borrowed(
-        dense.ctypes.data, dense.dtype.name, dense.shape, "cpu", dense, None if is_dense else array
-    )
+    dtype = "bfloat16" if dense.dtype.names and dense.dtype == BFLOAT16_BITS else dense.dtype.name
+    return Borrowed(dense.ctypes.data, dtype, dense.shape, "cpu", dense, None if is_dense else array)
 
 
 class _DLTensor(ctypes.Structure):

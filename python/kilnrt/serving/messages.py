@@ -6,6 +6,7 @@ from typing import Any
 
 import triton_python_backend_utils as triton
 
+from ..core.arrays import NumpyResults
 from ..core.signature import as_shape
 from ..engine import Engine
 from ..errors import InputError
@@ -55,7 +56,7 @@ class Method:
     def run(self, engine: Engine, inputs: Sequence[Any]) -> list[Any]:
         """`engine` is this method, in any session. The inputs that it changes follow its results."""
         runner = engine._runner
-        return runner.run(inputs) + [inputs[index] for index in runner.updated]
+        return runner.run(inputs) + [NumpyResults().finish(inputs[index]) for index in runner.updated]
 
     def response(self, results: Sequence[Any]) -> Any:
         arrays = (x if x.ndim >= self._least_rank else x[..., None] for x in results)

@@ -95,7 +95,14 @@ std::vector<std::string> ModulePaths::of_step(const std::string& name) const {
 }
 
 std::vector<Type> inputs_of(const Plan& plan, const kernel::Step& step) {
-  return types_of(plan, reads_of(step));
+  // The operands in their own order, and then what the step's code reads.
+  const std::vector<kernel::BufferId> read = reads_of(step);
+  std::vector<kernel::BufferId> buffers;
+  for (const kernel::View& view : views_of(step)) {
+    if (std::ranges::count(read, view.buffer) > 0) buffers.push_back(view.buffer);
+  }
+  buffers.insert(buffers.end(), read.begin(), read.end());
+  return types_of(plan, buffers);
 }
 
 std::vector<Type> outputs_of(const Plan& plan, const kernel::Step& step) {

@@ -25,6 +25,14 @@ Expr exact_quotient(const Expr& a, const Expr& b) {
   return quotient;
 }
 
+// The inputs' first axes. Tracing may have given each a symbol of its own, but in a batch they are equal.
+struct Batch {
+  Expr size;
+  ExprMap<Expr> aliases;
+
+  Expr unified(const Expr& e) const { return substitute(e, aliases); }
+};
+
 // How a value depends on the rows of the batch. With no axis, all rows share it.
 struct Rows {
   // Position i of this axis belongs to row i / run % batch. With no run, the axis only repeats one value.
@@ -37,21 +45,26 @@ struct Rows {
 // Follows the rows through the layers.
 class Tracker {
  public:
-  explicit Tracker(const Expr& batch) : batch_(batch), row_(Expr::variable(batch)) {}
+  explicit Tracker(const Batch& batch) : axes_(batch), batch_(batch.size), row_(Expr::variable(batch_)) {}
 
   void follow(const Layer& layer) {
     layer_ = &layer;
-    out_ = {axis_in(layer.type.shape)};
+    out_ = {axis_in(shape_of(Value(&layer)))};
     std::visit([this](const auto& kind) { take(kind); }, layer.op);
     rows_[layer.id] = out_;
   }
 
   bool is_result(Value x) const {
     const Rows& rows = rows_.at(x->id);
-    return rows.axis == 0 && x.size(0) == batch_ && !counts_rows(rows);
+    return rows.axis == 0 && shape_of(x)[0] == batch_ && !counts_rows(rows);
   }
 
  private:
+  Shape shape_of(Value x) const {
+    Shape shape;
+    for (const Expr& size : x.shape()) shape.push_back(axes_.unified(size));
+    return shape;
+  }
   int axis_in(const Shape& shape) const {
     int found = no_axis;
     for (int axis = 0; axis < shape.size(); ++axis) {
@@ -65,20 +78,22 @@ class Tracker {
   Value input(size_t i) const { return layer_->inputs[i]; }
   const Rows& in(size_t i) const { return rows_.at(input(i)->id); }
   int rank() const { return static_cast<int>(layer_->type.shape.size()); }
-  const Expr& size() const { return layer_->type.shape[out_.axis]; }
+  // Of the axis with the rows.
+  Expr size() const { return axes_.unified(layer_->type.shape[out_.axis]); }
+  Expr size_in(size_t i) const { return axes_.unified(input(i).size(in(i).axis)); }
 
   bool counts_rows(const Rows& rows) const {
     return rows.formula && (depends_on(*rows.formula, row_) || depends_on(*rows.formula, batch_));
   }
   void expect_fixed(const Shape& numbers) const {
-    for (const Expr& number : numbers) expect(!depends_on(number, batch_));
+    for (const Expr& number : numbers) expect(!depends_on(axes_.unified(number), batch_));
   }
   void expect_other_axis(int axis) const { expect(axis != out_.axis); }
 
   // The input's rows become the result's.
   void align(size_t i) {
     if (in(i).axis == no_axis) return;
-    expect(out_.axis != no_axis && input(i).size(in(i).axis) == size());
+    expect(out_.axis != no_axis && size_in(i) == size());
     expect(!out_.run || !in(i).run || out_.run == in(i).run);
     if (in(i).run) out_.run = in(i).run;
   }
@@ -101,7 +116,7 @@ class Tracker {
 
   void take(const op::Input& /*input*/) { out_.run = 1; }
   void take(const op::Constant& /*constant*/) {}
-  void take(const op::Size& number) { out_.formula = number.value; }
+  void take(const op::Size& number) { out_.formula = axes_.unified(number.value); }
   void take(const op::Literal& literal) {
     if (layer_->type.dtype == DType::i64 && std::abs(literal.value.as_double()) <= INT32_MAX)
       out_.formula = literal.value.as_int();
@@ -137,9 +152,9 @@ class Tracker {
     const auto after = [](const Shape& shape, int axis) {
       return count_of({shape.begin() + axis + 1, shape.end()});
     };
-    const Expr run = in(0).run.value_or(exact_quotient(input(0).size(in(0).axis), batch_));
+    const Expr run = in(0).run.value_or(exact_quotient(size_in(0), batch_));
     out_.run =
-        exact_quotient(run * after(input(0).shape(), in(0).axis), after(layer_->type.shape, out_.axis));
+        exact_quotient(run * after(shape_of(input(0)), in(0).axis), after(shape_of(Value(layer_)), out_.axis));
     exact_quotient(size(), batch_ * *out_.run);
   }
   void take(const op::Permute& /*permute*/) { pass_on(); }
@@ -167,7 +182,7 @@ class Tracker {
     const bool picks_rows = in(0).axis != no_axis && in(0).axis < count;
     for (size_t i = 0; i < layer_->inputs.size(); ++i) {
       const bool is_row = picks_rows && i == first + in(0).axis;
-      expect(is_row ? in(i).formula == row_ && input(0).size(in(0).axis) == batch_ : !counts_rows(in(i)));
+      expect(is_row ? in(i).formula == row_ && size_in(0) == batch_ : !counts_rows(in(i)));
       if (i > 0 || !picks_rows) align(i);
     }
   }
@@ -206,6 +221,7 @@ class Tracker {
     combine(layer_->inputs.size());
   }
 
+  Batch axes_;
   Expr batch_, row_;
   std::map<int, Rows> rows_;  // by layer
   const Layer* layer_ = nullptr;
@@ -221,7 +237,7 @@ bool holds_for_smaller(const Expr& condition, const Expr& batch, int64_t max_siz
   return true;
 }
 
-std::string obstacle_in(const Network& network, const Expr& batch, int64_t max_size) {
+std::string obstacle_in(const Network& network, const Batch& batch, int64_t max_size) {
   Tracker tracker(batch);
   const std::vector<bool> live = live_layers(network);
   for (const Layer& layer : network.layers()) {
@@ -235,11 +251,12 @@ std::string obstacle_in(const Network& network, const Expr& batch, int64_t max_s
     }
   }
   for (size_t port = 0; port < network.outputs.size(); ++port) {
-    if (!tracker.is_result(network.outputs[port]))
+    const Value output = network.outputs[port];
+    if (!tracker.is_result(output) || output.size(0) != network.outputs[0].size(0))
       return str("output ", port, " does not have a row for each row of the inputs");
   }
   for (const Guard& guard : network.guards()) {
-    if (!holds_for_smaller(guard.condition, batch, max_size))
+    if (!holds_for_smaller(batch.unified(guard.condition), batch.size, max_size))
       return str("the model does not take every size of batch: ", guard.message);
   }
   return {};
@@ -252,14 +269,19 @@ Batching batching_of(const Model& model, std::optional<int64_t> limit) {
   if (!network.updates.empty()) return {0, "the model changes its state or its inputs"};
   const Values& inputs = network.inputs();
   const auto has_batch = [&](Value input) {
-    return input.rank() > 0 && input.size(0).is_symbol() && input.size(0) == inputs[0].size(0);
+    return input.rank() > 0 && input.size(0).is_symbol();
   };
   if (inputs.empty() || !std::ranges::all_of(inputs, has_batch) ||
       std::ranges::count(model.signature.inputs, Port::Kind::number, &Port::kind) > 0) {
-    return {0, "the inputs do not all start with one dynamic axis"};
+    return {0, "the inputs do not all start with a dynamic axis"};
   }
-  const Expr& batch = inputs[0].size(0);
-  const Range range = batch.range();
+  Batch batch{inputs[0].size(0)};
+  Range range;
+  for (const Value input : inputs) {
+    const Expr& size = input.size(0);
+    batch.aliases[size] = batch.size;
+    range = {std::max(range.min, size.range().min), std::min(range.max, size.range().max)};
+  }
   if (range.min > 1) return {0, str("the model takes no batch smaller than ", range.min)};
   const int64_t wanted = limit.value_or(range.max == Range::unbounded ? usual_limit : range.max);
   const int64_t max_size = std::min({wanted, range.max, highest_limit});
