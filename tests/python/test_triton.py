@@ -7,6 +7,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -17,7 +18,7 @@ from torch.export import Dim
 
 import kilnrt
 from examples.serving import demo
-from examples.serving.client import infer, stream, tensors
+from examples.serving.client import infer, stream
 from examples.serving.server import HOME, serving
 from harness import ROOT, Call, assert_close, download
 from test_cli import answer, command
@@ -83,7 +84,7 @@ def write_models(repository, models):
     edit_config(repository / "patient", PATIENT)
 
     # With the engine swapped behind its configuration, an answer shows how large its call was.
-    shapes = [kilnrt.Input(min_shape=(1,), max_shape=(4,))]
+    shapes = [kilnrt.Input(min_shape=(1,), max_shape=(4,), dtype="bfloat16")]
     kilnrt.save_triton(kilnrt.compile(Call(torch.neg), shapes), repository / "witness")
     kilnrt.save(kilnrt.compile(Call(lambda x: x * x.shape[0]), shapes), repository / "witness/1/model.kiln")
     edit_config(repository / "witness", PATIENT)
@@ -145,7 +146,9 @@ def test_sixteen_clients_with_mixed_lengths(served):
 
 def test_requests_are_joined_into_one_call(served):
     def call(x):
-        return infer(served.client, "witness", {"args_0": np.float32([[x]])})["output_0"].item()
+        return infer(served.client, "witness", {"args_0": np.array([[x]], ml_dtypes.bfloat16)})[
+            "output_0"
+        ].item()
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(call, [1, 2, 3, 4])) == [4, 8, 12, 16]
@@ -262,11 +265,11 @@ def test_a_gpu_engine_asks_for_an_instance_on_each_gpu(tmp_path):
 @pytest.mark.filterwarnings("ignore::kilnrt.FallbackWarning")
 def test_refusals_write_nothing(tmp_path):
     def compiled(function, dtype=torch.float32):
-        return kilnrt.compile(Call(function), [torch.eye(2, dtype=dtype)])
+        return kilnrt.compile(Call(function), [torch.eye(2).to(dtype)])
 
     for model, error, cause in [
         (compiled(torch.linalg.eigvalsh), kilnrt.UnsupportedError, "without PyTorch(.|\n)*eigvalsh"),
-        (compiled(torch.sin, torch.bfloat16), kilnrt.UnsupportedError, "which is bfloat16"),
+        (compiled(torch.Tensor.float, torch.float8_e4m3fn), kilnrt.UnsupportedError, "is float8_e4m3fn"),
         (nn.ReLU(), TypeError, "not a ReLU"),
     ]:
         with pytest.raises(error, match=cause):

@@ -153,8 +153,8 @@ class Tracker {
       return count_of({shape.begin() + axis + 1, shape.end()});
     };
     const Expr run = in(0).run.value_or(exact_quotient(size_in(0), batch_));
-    out_.run =
-        exact_quotient(run * after(shape_of(input(0)), in(0).axis), after(shape_of(Value(layer_)), out_.axis));
+    out_.run = exact_quotient(run * after(shape_of(input(0)), in(0).axis),
+                              after(shape_of(Value(layer_)), out_.axis));
     exact_quotient(size(), batch_ * *out_.run);
   }
   void take(const op::Permute& /*permute*/) { pass_on(); }
@@ -268,9 +268,7 @@ Batching batching_of(const Model& model, std::optional<int64_t> limit) {
   const Network& network = *model.network;
   if (!network.updates.empty()) return {0, "the model changes its state or its inputs"};
   const Values& inputs = network.inputs();
-  const auto has_batch = [&](Value input) {
-    return input.rank() > 0 && input.size(0).is_symbol();
-  };
+  const auto has_batch = [&](Value input) { return input.rank() > 0 && input.size(0).is_symbol(); };
   if (inputs.empty() || !std::ranges::all_of(inputs, has_batch) ||
       std::ranges::count(model.signature.inputs, Port::Kind::number, &Port::kind) > 0) {
     return {0, "the inputs do not all start with a dynamic axis"};

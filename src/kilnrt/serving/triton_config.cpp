@@ -13,7 +13,7 @@ namespace {
 
 using Tensor = TritonConfig::Tensor;
 
-// Triton's Python back end has no bfloat16 or float8. As in NumPy, float32 stands for such results.
+// As in NumPy, float32 stands for a result of any other type.
 const std::map<DType, std::string> datatypes = {
     {DType::boolean, "BOOL"}, {DType::u8, "UINT8"},  {DType::u16, "UINT16"}, {DType::u32, "UINT32"},
     {DType::i8, "INT8"},      {DType::i16, "INT16"}, {DType::i32, "INT32"},  {DType::i64, "INT64"},
@@ -57,16 +57,17 @@ void add_method(TritonConfig& config, const Engine& method) {
   for (int i = 0; i < ports.size(); ++i) {
     const Value input = model->network->inputs()[i];
     const std::string& name = input.as<op::Input>()->name;
-    require<UnsupportedError>(
-        datatypes.contains(input.dtype()), "Triton's Python back end cannot take input '", name,
-        "', which is ", input.dtype(), ": let the model take float32, as it does when precision= narrows it");
+    require<UnsupportedError>(!is_float8(input.dtype()), "input '", name, "' is ", input.dtype(),
+                              ", and Triton has no such type: let the model take a wider one");
     const bool is_number = ports[i].kind == Port::Kind::number;
     config.inputs.push_back(
         tensor_of(prefix + name, is_number ? Type{DType::i64} : input.type(), is_batched));
+    if (input.dtype() == DType::bf16) config.inputs.back().datatype = "BF16";
     config.inputs.back().is_optional = is_one_of_several;
     const bool is_updated = method.executable()->inputs().is_updated(i);
     config.needs_host_inputs |= is_number || is_updated || input.rank() == (is_batched ? 1 : 0);
-    if (is_updated) config.outputs.push_back(tensor_of(str(prefix, "updated_", name), input.type(), is_batched));
+    if (is_updated)
+      config.outputs.push_back(tensor_of(str(prefix, "updated_", name), input.type(), is_batched));
   }
 }
 
