@@ -12,7 +12,6 @@ using kernel::Matmul;
 
 // With more rows, a tile reads more of them than it does of weights.
 constexpr int64_t most_rows = 16, most_rows_if_narrow = 32;
-#define KX(n, d) (std::getenv(n) ? atoi(std::getenv(n)) : d)
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -72,7 +71,7 @@ struct Tiling {
   // It keeps to half an SM, so that the next product can start beside it.
   int most_stages(const Gpu& gpu) const {
     const int pooled_bytes = warps * tile_m * (tile_n + 4) * 4;
-    return ((gpu.shared_bytes / KX("KX_PART", 2) - 2048) / residents() - 1024 - pooled_bytes) / stage_bytes();
+    return ((gpu.shared_bytes / 2 - 2048) / residents() - 1024 - pooled_bytes) / stage_bytes();
   }
 };
 
@@ -98,7 +97,6 @@ Launch write(const kernel::Step& step, const Tiling& t, const Setting& setting) 
       {"STAGES", stages},
       {"WIDTH", width},
       {"RESIDENTS", t.residents()},
-      {"LAST_STEPS", std::max<int64_t>(1, stages * KX("KX_LAST", 4) / 4)},
       {"CONSTANT_WEIGHTS", std::ranges::all_of(std::array{std::optional(m.b), m.scale, m.zero, m.offset}, is_constant)}};
   for (const auto& [macro, value] : values) source.define(macro, value);
   source.define("INPUT", source.address(m.a));
@@ -151,7 +149,7 @@ Candidates few_rows_candidates(const kernel::Step& step, const Setting& setting)
     const int64_t rounds = divide_up(divide_up(columns_of(*m), t.tile_n), int64_t{setting.gpu.sms} * t.residents());
     return rounds * t.residents() * divide_up(runs_of(*m), int64_t{8} * t.warps) * t.warps * (t.tile_n + tile_m - 8);
   });
-  tilings.resize(std::min(tilings.size(), setting.breadth(is_small ? 1 : KX("KX_N", 3), 5)));
+  tilings.resize(std::min(tilings.size(), setting.breadth(is_small ? 1 : 3, 5)));
   Candidates candidates;
   for (const Tiling& t : tilings) {
     candidates.push_back({str("few rows ", t.tile_m, "x", t.tile_n, " ", t.warps, " warps"), [&, t] {

@@ -127,7 +127,7 @@ KERNEL(kilnrt_few_rows, THREADS, 2 * RESIDENTS) {
 #pragma unroll 1
     for (int i = 0; i < STEPS; ++i, ++step) {
       // The next product's ring is to fill when the memory would otherwise be idle.
-      if (step == fn_max(steps - LAST_STEPS, 0)) let_next_kernel_start();
+      if (step == fn_max(steps - STAGES, 0)) let_next_kernel_start();
       Stage& stage = ring[(unsigned)step % STAGES];
       wait_for_groups<STAGES - 1>();
       __syncwarp();
