@@ -1,4 +1,4 @@
-"""Starts the Triton Inference Server that `make setup` installs, on this machine's loopback address alone."""
+"""Starts the Triton Inference Server that `make setup-triton` installs, on the loopback address alone."""
 
 import contextlib
 import os
