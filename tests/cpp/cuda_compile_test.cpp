@@ -77,16 +77,18 @@ TEST(CudaCompiles, NarrowMatmul) {
 TEST(CudaCompiles, FewRows) {
   for (const DType dtype : {DType::i8, DType::f8e4m3}) {
     Network network;
-    const Value y = narrow_matmul(input(network, "x", {dtype, {3, 1024}}), weights(network, dtype, {1024, 768}));
+    const Value y =
+        narrow_matmul(input(network, "x", {dtype, {3, 1024}}), weights(network, dtype, {1024, 768}));
     expect_compiles(network, cast(y, DType::f16), {"few rows"}, {}, {.architecture = 89});
   }
 }
 
 TEST(CudaCompiles, NarrowWeightsForManyRows) {
   Network network;
-  const Value w = dequantize(weights(network, DType::u8, {768, 512}), weights(network, DType::bf16, {768, 8}), {},
-                             DType::bf16, true);
-  expect_compiles(network, matmul(input(network, "x", {DType::bf16, {64, 1024}}), transpose(w, 0, 1)), {"64x64"});
+  const Value w = dequantize(weights(network, DType::u8, {768, 512}), weights(network, DType::bf16, {768, 8}),
+                             {}, DType::bf16, true);
+  expect_compiles(network, matmul(input(network, "x", {DType::bf16, {64, 1024}}), transpose(w, 0, 1)),
+                  {"64x64"});
 }
 
 TEST(CudaCompiles, ConvolutionOfVolumes) {

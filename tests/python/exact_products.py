@@ -71,5 +71,3 @@ def weight_only(draw, kind, dtype, rows, columns, group, groups):
         )
 
     return multiply, x, q, scale, *([] if zero is None else [zero])
-
-

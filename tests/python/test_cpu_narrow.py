@@ -66,7 +66,9 @@ def random_weight_only(draw, kind, dtype):
 def test_narrow_weights(kind, tmp_path):
     draw = random.Random(0)
     torch.manual_seed(0)
-    cases = [random_weight_only(draw, kind, dtype) for dtype in [torch.float32, torch.bfloat16, torch.float16] * 10]
+    cases = [
+        random_weight_only(draw, kind, dtype) for dtype in [torch.float32, torch.bfloat16, torch.float16] * 10
+    ]
     check_exactly(cases, tmp_path, "int8" if isinstance(kind, str) else "float8")
 
 

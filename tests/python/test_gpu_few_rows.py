@@ -33,7 +33,11 @@ def test_each_tiling(prefer, tiling, tmp_path):
     x, w = levels(5, 2064, most=4), levels(20000, 2064, most=4)
 
     def finished(x, w, bias, residual):
-        product = F.linear(x, w, bias) if torch.compiler.is_exporting() else F.linear(x.float(), w.float(), bias.float())
+        product = (
+            F.linear(x, w, bias)
+            if torch.compiler.is_exporting()
+            else F.linear(x.float(), w.float(), bias.float())
+        )
         return product.to(x.dtype).relu() + residual
 
     def scaled(x, w, one):
@@ -41,7 +45,13 @@ def test_each_tiling(prefer, tiling, tmp_path):
 
     cases = [
         (finished, x.half(), w[:-1].half(), powers(19999).half(), powers(5, 19999).half()),
-        (finished, x.repeat(3, 1).bfloat16(), w.bfloat16(), powers(20000).bfloat16(), powers(15, 20000).bfloat16()),
+        (
+            finished,
+            x.repeat(3, 1).bfloat16(),
+            w.bfloat16(),
+            powers(20000).bfloat16(),
+            powers(15, 20000).bfloat16(),
+        ),
         (lambda x, w: torch._int_mm(x, w.T), x * 31, w[:48] * 31),
         (scaled, x.to(torch.float8_e4m3fn), w[:48].to(torch.float8_e4m3fn), torch.ones(())),
         weight_only(random.Random(0), "int4", torch.bfloat16, 2, 9000, 96, 23),

@@ -235,6 +235,30 @@ def test_graphs_within_graphs(case, device):
     case.check(device)
 
 
+BIASES = {
+    "alibi": lambda table: lambda s, b, h, i, j: s - (i - j) * table[h, h],
+    "relative": lambda table: lambda s, b, h, i, j: table[h, (i - j).abs()] + s,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("bias", BIASES)
+def test_a_bias_of_flex_attention_stays_in_the_attention_kernel(bias, dtype, device):
+    def attend(q, k, v, table):
+        earlier = create_block_mask(lambda b, h, i, j: i > j, None, None, 40, 40, device=q.device)
+        return [flex_attention(q, k, v, BIASES[bias](table), m, enable_gqa=True) for m in (earlier, None)]
+
+    q, k, v = (randn(2, heads, 40, 16, dtype=dtype) / 2 for heads in (4, 2, 2))
+    fast = Case(bias, attend, q, k, v, torch.rand(4, 40)).check(device)
+    if device != "cuda-emulated":
+        assert [step.kind for step in fast.steps].count("attention") == 2
+
+
+def test_a_term_that_depends_on_the_score_is_no_bias(device):
+    operands = randn(3, 1, 2, 8, 16)
+    Case("", lambda *qkv: flex_attention(*qkv, lambda s, b, h, i, j: s + s.sin()), *operands).check(device)
+
+
 def foreach(grid, line):
     torch._foreach_mul_([grid, line], [grid.flip(1), line.roll(1)])
     torch._foreach_add_([grid[0], line], [2, 3.5])

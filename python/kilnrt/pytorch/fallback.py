@@ -298,7 +298,8 @@ class FallbackModule(StandsIn):
 
     def save(self, path: Any) -> None:
         raise UnsupportedError(
-            f"a .kiln file runs without PyTorch, but these operators need it:\n{self.report.list_fallbacks()}\n"
+            "a .kiln file runs without PyTorch, but these operators need it:\n"
+            f"{self.report.list_fallbacks()}\n"
             'For torch.export.load, save it with output_format="exported_program" and inputs='
         )
 

@@ -23,7 +23,7 @@ def failure(error: Exception) -> Any:
 
 
 class Method:
-    """A method's tensors, as Triton has them. One with no axis, or with only the batch's, has an axis more."""
+    """A method's tensors, as Triton has them. One with no axis, or only the batch's, has an axis more."""
 
     def __init__(self, engine: Engine, is_batched: bool) -> None:
         info = engine.info

@@ -26,7 +26,7 @@ def save_triton(
                 f"the server runs without PyTorch, but these operators need it:\n{report.list_fallbacks()}"
             )
         raise TypeError(
-            f"kilnrt.save_triton takes what kilnrt.compile or kilnrt.load gave, not a {type(compiled).__name__}"
+            f"save_triton takes what kilnrt.compile or kilnrt.load gave, not a {type(compiled).__name__}"
         )
     limit = None
     if max_batch_size is not None:

@@ -228,7 +228,8 @@ class Lowering {
 
   // Dense from the start of its buffer, and so aligned.
   View whole_operand(Value x, const Axes& order) {
-    return operand(x, x.dtype(), order, [&](const View& view) { return is_dense_in(view, order) && view.offset == 0; });
+    return operand(x, x.dtype(), order,
+                   [&](const View& view) { return is_dense_in(view, order) && view.offset == 0; });
   }
 
   View lower_product(Value x) {
@@ -264,7 +265,8 @@ class Lowering {
       };
       const bool are_alike = !bias && narrowest_type(in[0]) == narrowest_type(in[1]);
       const DType dtype = are_alike ? narrowest_type(in[0]) : x.dtype();
-      step.work = Matmul{operand(in[0], dtype, order, is_matrix), operand(in[1], dtype, b_order, suits_b), bias, product};
+      step.work = Matmul{operand(in[0], dtype, order, is_matrix), operand(in[1], dtype, b_order, suits_b),
+                         bias, product};
     }
     append(std::move(step), result.buffer);
     return result;

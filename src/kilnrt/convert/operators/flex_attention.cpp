@@ -13,14 +13,11 @@ namespace {
 // They are spelled as plain_name gives them, without a last underscore.
 constexpr std::string_view elementwise =
     "add sub rsub mul div true_divide floor_divide remainder fmod pow neg abs sign reciprocal square sqrt "
-    "rsqrt exp "
-    "exp2 expm1 log log2 log10 log1p sin cos tanh sigmoid erf relu gelu silu softplus floor ceil round trunc "
-    "minimum maximum min.other max.other clamp clamp_min clamp_max where masked_fill eq ne lt le gt ge "
-    "__and_ "
-    "__or_ __xor_ __lshift_ __rshift_ bitwise_and bitwise_or bitwise_xor bitwise_not logical_and "
-    "logical_or "
-    "logical_xor logical_not to _to_copy type_as clone detach alias zeros_like ones_like full_like new_zeros "
-    "new_ones new_full _assert_tensor_metadata index";
+    "rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tanh sigmoid erf relu gelu silu softplus floor ceil "
+    "round trunc minimum maximum min.other max.other clamp clamp_min clamp_max where masked_fill eq ne lt "
+    "le gt ge __and_ __or_ __xor_ __lshift_ __rshift_ bitwise_and bitwise_or bitwise_xor bitwise_not "
+    "logical_and logical_or logical_xor logical_not to _to_copy type_as clone detach alias zeros_like "
+    "ones_like full_like new_zeros new_ones new_full _assert_tensor_metadata index";
 
 bool uses_any(const aten::Argument& argument, const std::set<std::string>& names) {
   return (argument.kind == aten::Argument::Kind::name && names.contains(argument.text)) ||
@@ -49,6 +46,27 @@ Value for_all_scores(const Call& c, const aten::Graph& graph, const Values& oper
   return run_graph(c, graph, operands, captured, values_among(captured)).at(0);
 }
 
+bool depends_on(Value x, Value source) {
+  std::vector<bool> seen(x->id + 1);
+  const auto search = [&](const auto& self, Value at) -> bool {
+    if (at->id <= source->id || seen[at->id]) return at == source;
+    seen[at->id] = true;
+    return std::ranges::any_of(at->inputs, [&](Value input) { return self(self, input); });
+  };
+  return search(search, x);
+}
+
+// What the score function adds to the score, if that is all it does, as with ALiBi or relative positions.
+Value bias_in(Value changed, Value score) {
+  const auto* step = changed.as<op::Map>();
+  if (!step || (step->fn != Fn::add && step->fn != Fn::sub)) return {};
+  const Values& in = changed->inputs;
+  const Value other = in[0] == score ? in[1] : in[1] == score && step->fn == Fn::add ? in[0] : Value();
+  if (!other || depends_on(other, score)) return {};
+  const Value bias = other.as<op::Broadcast>() ? other->inputs[0] : other;
+  return step->fn == Fn::add ? bias : -bias;
+}
+
 // Like eager, it goes by the mask's function, and not by the lists of blocks that were made from that.
 Datum flex_attention(const Call& c) {
   const Value q = c.tensor_at(0);
@@ -75,9 +93,13 @@ Datum flex_attention(const Call& c) {
   const Value scores = broadcast(select(mask, changed, -HUGE_VAL), shape);
   const Value greatest = reduce(Fn::max, scores, {3}), is_hidden = eq(greatest, -HUGE_VAL);
   const Value shift = select(is_hidden, 0, greatest), logarithm = log(sum(exp(scores - shift), {3})) + shift;
+  const Value bias = bias_in(changed, plain), shown = literal_of(mask) == Scalar(1) ? Value() : mask;
   Value result;
-  if (const std::optional<Scalar> scale = c.at(5).constant(); scale && changed == plain) {
-    result = attention({scale->as_double(), false}, q, k, v, literal_of(mask) == Scalar(1) ? Value() : mask);
+  if (const std::optional<Scalar> scale = c.at(5).constant(); scale && (bias || changed == plain)) {
+    result = attention({scale->as_double(), false}, q, k, v,
+                       bias && shown ? select(shown, bias, -HUGE_VAL)
+                       : bias        ? bias
+                                     : shown);
   } else {
     result = matmul(cast(select(is_hidden, 0, softmax(scores, 3)), v.dtype()), by_head(v));
   }

@@ -63,7 +63,8 @@ std::vector<double> Stopwatch::laps() const {
   return laps;
 }
 
-double time_tactic(const SizedTactic& tactic, const std::vector<Addresses>& sets, Stream stream, Device& device) {
+double time_tactic(const SizedTactic& tactic, const std::vector<Addresses>& sets, Stream stream,
+                   Device& device) {
   constexpr int repeats = 8;
   constexpr double long_lap = 1600;  // microseconds, over which one lap is steady enough
   Graph graph(device);

@@ -39,6 +39,7 @@ class Stopwatch {
 
 // The median microseconds of a tactic, run many times back to back as it would be in a model. The runs take
 // the sets of addresses in turn.
-double time_tactic(const SizedTactic& tactic, const std::vector<Addresses>& sets, Stream stream, Device& device);
+double time_tactic(const SizedTactic& tactic, const std::vector<Addresses>& sets, Stream stream,
+                   Device& device);
 
 }  // namespace kilnrt::cuda

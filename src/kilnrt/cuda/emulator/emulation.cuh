@@ -101,7 +101,8 @@ void multiply_fragments(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsi
   right[threadIdx.x][0] = b0, right[threadIdx.x][1] = b1;
   __syncthreads();
   for (int i = 0; i < 4; ++i) {
-    const unsigned row = threadIdx.x / 4 * 4, column = threadIdx.x / 32 * 32 + (threadIdx.x % 4 * 2 + i % 2) * 4;
+    const unsigned row = threadIdx.x / 4 * 4,
+                   column = threadIdx.x / 32 * 32 + (threadIdx.x % 4 * 2 + i % 2) * 4;
     for (int k = 0; k < 16; ++k) {
       d[i] += half_of<T>(left[row + k / 2 % 4][k / 8 * 2 + i / 2], k % 2) *
               half_of<T>(right[column + k / 2 % 4][k / 8], k % 2);

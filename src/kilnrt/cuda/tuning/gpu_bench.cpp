@@ -70,7 +70,8 @@ class GpuBench final : public Bench {
     std::vector<std::vector<void*>> sets = problem_->constants;
     for (std::vector<void*>& set : sets) {
       set.push_back(nullptr);
-      std::ranges::transform(set, addresses_, set.begin(), [](void* own, void* shared) { return own ? own : shared; });
+      std::ranges::transform(set, addresses_, set.begin(),
+                             [](void* own, void* shared) { return own ? own : shared; });
     }
     return time_tactic(tactic, {sets.begin(), sets.end()}, stream_.get(), device_);
   }

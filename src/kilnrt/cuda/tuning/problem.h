@@ -14,7 +14,7 @@ struct Problem {
   Shape symbols = {};
   Shape extents = {};
   Expr results = 0;
-  std::string text = {};              // problems with the same text share their picks
+  std::string text = {};  // problems with the same text share their picks
   // By step and buffer. Timing takes them in turn, so that weights are no likelier to be in the cache than in
   // a call.
   std::vector<std::vector<void*>> constants = {};

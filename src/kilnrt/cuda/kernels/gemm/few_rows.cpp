@@ -97,7 +97,8 @@ Launch write(const kernel::Step& step, const Tiling& t, const Setting& setting) 
       {"STAGES", stages},
       {"WIDTH", width},
       {"RESIDENTS", t.residents()},
-      {"CONSTANT_WEIGHTS", std::ranges::all_of(std::array{std::optional(m.b), m.scale, m.zero, m.offset}, is_constant)}};
+      {"CONSTANT_WEIGHTS",
+       std::ranges::all_of(std::array{std::optional(m.b), m.scale, m.zero, m.offset}, is_constant)}};
   for (const auto& [macro, value] : values) source.define(macro, value);
   source.define("INPUT", source.address(m.a));
   source.define("BIAS(c)", m.bias ? str("widen(", source.address(*m.bias), "[c])") : "0");
@@ -142,19 +143,23 @@ Candidates few_rows_candidates(const kernel::Step& step, const Setting& setting)
   for (const auto& [tile_n, warps] : {std::pair(16, 8), {32, 8}, {16, 16}, {16, 4}, {32, 4}}) {
     const Tiling t{tile_m, tile_n, warps};
     // Sixteen warps have too few registers for more than eight rows.
-    if (t.most_stages(setting.gpu) >= (warps == 4 ? 1 : 2) && (warps < 16 || tile_m == 8)) tilings.push_back(t);
+    if (t.most_stages(setting.gpu) >= (warps == 4 ? 1 : 2) && (warps < 16 || tile_m == 8))
+      tilings.push_back(t);
   }
   // By the runs that the fullest SM goes through. Wide tiles read the rows less often.
   std::ranges::stable_sort(tilings, {}, [&](const Tiling& t) {
-    const int64_t rounds = divide_up(divide_up(columns_of(*m), t.tile_n), int64_t{setting.gpu.sms} * t.residents());
-    return rounds * t.residents() * divide_up(runs_of(*m), int64_t{8} * t.warps) * t.warps * (t.tile_n + tile_m - 8);
+    const int64_t rounds =
+        divide_up(divide_up(columns_of(*m), t.tile_n), int64_t{setting.gpu.sms} * t.residents());
+    return rounds * t.residents() * divide_up(runs_of(*m), int64_t{8} * t.warps) * t.warps *
+           (t.tile_n + tile_m - 8);
   });
   tilings.resize(std::min(tilings.size(), setting.breadth(is_small ? 1 : 3, 5)));
   Candidates candidates;
   for (const Tiling& t : tilings) {
     candidates.push_back({str("few rows ", t.tile_m, "x", t.tile_n, " ", t.warps, " warps"), [&, t] {
                             Tactic tactic{{write(step, t, setting)}};
-                            if (!provably_at_most(rows, t.tile_m)) tactic.conditions = {less(rows, t.tile_m + 1)};
+                            if (!provably_at_most(rows, t.tile_m))
+                              tactic.conditions = {less(rows, t.tile_m + 1)};
                             return tactic;
                           }});
   }

@@ -28,7 +28,8 @@ DEVICE void start_step(const Params& p, Stage& stage, int step) {
   for (int i = 0; i < TILE_N; i += 32 / LINE) {
     const int x = i + threadIdx.x % 32 / LINE;
     const bool exists = first_column(step) + x < COLUMNS && is_run(run);
-    start_copy(&cell(stage, x, threadIdx.x % LINE), exists ? run_address(p, first_column(step) + x, run) : run_address(p, 0, 0), exists);
+    start_copy(&cell(stage, x, threadIdx.x % LINE),
+               exists ? run_address(p, first_column(step) + x, run) : run_address(p, 0, 0), exists);
   }
   end_group_of_copies();
 }
@@ -88,8 +89,8 @@ DEVICE void finish_tile(const Params& p, const Sums& sums, int column, const Ope
 #pragma unroll
   for (int i = 0; i < TILE_M * TILE_N / 32; ++i) {
     const int x = i / 4 / (TILE_M / 8), y = i / 4 % (TILE_M / 8);
-    partial[threadIdx.x / 32][8 * y + threadIdx.x % 4 * 2 + i % 2][16 * x + i / 2 % 2 * 8 + threadIdx.x % 32 / 4] =
-        sums[x][y][i % 4];
+    partial[threadIdx.x / 32][8 * y + threadIdx.x % 4 * 2 + i % 2]
+           [16 * x + i / 2 % 2 * 8 + threadIdx.x % 32 / 4] = sums[x][y][i % 4];
   }
   __syncthreads();
   for_each_result(p, column, [&](int item, int y, int x) {
@@ -122,7 +123,8 @@ KERNEL(kilnrt_few_rows, THREADS, 2 * RESIDENTS) {
   for (int step = 0; step < steps;) {
     const int column = first_column(step);
     Operands operands[ITEMS];
-    for_each_result(p, column, [&](int item, int y, int x) { fetch_operands(p, y, column + x, operands[item]); });
+    for_each_result(p, column,
+                    [&](int item, int y, int x) { fetch_operands(p, y, column + x, operands[item]); });
     Sums sums = {};
 #pragma unroll 1
     for (int i = 0; i < STEPS; ++i, ++step) {

@@ -87,8 +87,8 @@ Launch write(const kernel::Step& step, const Gemm& p, const GemmTiling& t, const
   // What follows a narrow product is mostly narrower than its sums.
   int width = size_of(p.a.dtype) == 1 ? 8 : 16 / size_of(result);
   while (p.columns.value() % width != 0) width /= 2;
-  const bool constant =
-      p.b.buffer != setting.workspace() && setting.is_constant(p.b.buffer) && (!p.bias || setting.is_constant(p.bias->buffer));
+  const bool constant = p.b.buffer != setting.workspace() && setting.is_constant(p.b.buffer) &&
+                        (!p.bias || setting.is_constant(p.bias->buffer));
   const Expr places = places_of(p, t.slide);
   // One instruction must fit in the registers that a thread starts with.
   const int product_n = t.threads == 512 && t.tile_n > 192 ? t.tile_n / 2 : t.tile_n;

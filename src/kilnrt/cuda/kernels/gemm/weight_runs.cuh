@@ -55,7 +55,8 @@ struct Run {
       unsigned pair = (spread & 0x000f000f) | twice(UNITS_FROM);
       pair = fma_of_pairs<T>(pair, twice(1), twice(-UNITS_FROM - 8));
       if (HAS_ZERO) pair = fma_of_pairs<T>(pair, twice(1), twice(-(float)widen(shift)));
-      return fma_of_pairs<T>(pair, twice((float)widen(scale)), twice(HAS_OFFSET ? (float)widen(shift) : -0.f));
+      return fma_of_pairs<T>(pair, twice((float)widen(scale)),
+                             twice(HAS_OFFSET ? (float)widen(shift) : -0.f));
     } else {
       return pair_of(T{}, value(2 * i), value(2 * i + 1));
     }
