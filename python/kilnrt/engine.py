@@ -61,7 +61,9 @@ class Engine:
 
     @property
     def steps(self) -> list[Step]:
-        return [Step(*(step[field] for field in Step._fields)) for step in self.info["steps"]]
+        # A new weight budget changes them.
+        steps = json.loads(self.describe("json"))["steps"]
+        return [Step(*(step[field] for field in Step._fields)) for step in steps]
 
     @property
     def weight_budget(self) -> int | None:

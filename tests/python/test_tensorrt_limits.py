@@ -55,7 +55,7 @@ def test_limits_hold_at_the_largest_shapes(model, dtype, most, rule, tmp_path):
 def test_the_exported_maximum_counts_unless_the_profile_lowers_it(tmp_path):
     shapes = (({0: Dim("n", max=5000)},),)
     program = torch.export.export(Call(torch.sort), (randn(8),), dynamic_shapes=shapes)
-    with pytest.raises(kilnrt.UnsupportedError, match=f"aten.sort.*{SORTS}, but s\\d+ may be 5000"):
+    with pytest.raises(kilnrt.UnsupportedError, match=f"aten.sort.*{SORTS}, but n may be 5000"):
         kilnrt.save_tensorrt(program, tmp_path / "model")
     kilnrt.save_tensorrt(program, tmp_path / "model", [up_to(100)])
 
