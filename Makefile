@@ -19,7 +19,7 @@ export CXX := $(if $(filter default,$(origin CXX)),c++,$(CXX))
 export CCACHE_BASEDIR := $(or $(shell ccache -k base_dir 2>/dev/null),$(CURDIR))
 export CCACHE_SLOPPINESS := pch_defines,time_macros
 
-.PHONY: opinfo operators sanitize fuzz demo serve test test-emulated test-wheel bench build wheel lint tidy format setup setup-triton clean
+.PHONY: opinfo operators sanitize fuzz demo serve test test-emulated test-wheel bench build wheel wheel-manylinux lint tidy format setup setup-triton clean
 .NOTPARALLEL:
 
 demo: build
@@ -29,8 +29,9 @@ serve: build setup-triton
 	$(BIN)/python -m examples.serving.demo $(ARGS)
 
 test: build setup-triton
-	cmake --build build -j $(JOBS) --target kilnrt_tests
+	cmake --build build -j $(JOBS) --target kilnrt_tests kilnrt_release_tests
 	build/kilnrt_tests --gtest_brief=1
+	build/kilnrt_release_tests --gtest_brief=1
 	KILNRT_CPU_ISA=baseline build/kilnrt_tests --gtest_brief=1 --gtest_filter='Cpu.*'
 	KILNRT_CPU_ISA=avx2 build/kilnrt_tests --gtest_brief=1 --gtest_filter='Cpu.*'
 	$(PYTEST) $(ARGS)
@@ -74,6 +75,9 @@ wheel: setup
 	$(BIN)/python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist . \
 	    -Cbuild-dir=build-wheel -Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache
 
+wheel-manylinux: setup
+	bash cmake/manylinux.sh
+
 lint: setup
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
@@ -82,7 +86,7 @@ lint: setup
 	$(MAKE) tidy
 
 tidy: build
-	cmake --build build -j $(JOBS) --target kilnrt_tests
+	cmake --build build -j $(JOBS) --target kilnrt_tests kilnrt_release_tests
 	$(MAKE) -s -k -j $(JOBS) -f cmake/tidy.mk BIN=$(BIN)
 
 format: setup

@@ -13,7 +13,7 @@ function(kilnrt_instruction_set name)
   target_compile_definitions(kilnrt_${name} PRIVATE KILNRT_ISA=${name})
   target_compile_options(kilnrt_${name} PRIVATE -Wall -Wextra -fno-semantic-interposition ${ARGN})
   set_target_properties(kilnrt_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-  target_link_libraries(kilnrt PRIVATE kilnrt_${name})
+  target_sources(kilnrt_stages INTERFACE $<TARGET_OBJECTS:kilnrt_${name}>)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -1,4 +1,25 @@
 # The CUDA headers come from pip's packages, the rest from the system's.
+function(stop_for missing)
+  message(FATAL_ERROR "KilnRT cannot be built without ${missing}. On Debian or Ubuntu, run:\n"
+          "  sudo apt-get install g++ nlohmann-json3-dev libzip-dev libcli11-dev libxxhash-dev libsleef-dev libprotozero-dev")
+endfunction()
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  unset(CMAKE_CXX_COMPILER CACHE) # so that the next run looks again
+  stop_for("a C++ compiler")
+endif()
+enable_language(CXX)
+
+foreach(header nlohmann/json.hpp zip.h CLI/CLI.hpp xxhash.h sleef.h protozero/pbf_writer.hpp)
+  string(MAKE_C_IDENTIFIER ${header} name)
+  find_path(${name}_folder ${header})
+  if(NOT ${name}_folder)
+    stop_for(${header})
+  endif()
+endforeach()
+
 find_package(Python REQUIRED COMPONENTS Interpreter)
 find_package(Threads REQUIRED)
 find_package(nlohmann_json REQUIRED)

@@ -1,5 +1,6 @@
 """Installs the C and C++ libraries, and builds the examples against them outside the tree."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -57,3 +58,14 @@ def test_the_installed_examples(installed, tmp_path):
     run(installed / "cpp/build/custom_operator", tmp_path / "custom.pt2", tmp_path / "custom.kiln")
     check(run(installed / "c/build/serve", tmp_path / "custom.kiln", "cpu"), model(ones))
     assert "float32[3]" in run(installed / "second place/bin/kilnrt", "inspect", tmp_path / "custom.kiln")
+
+
+def test_the_library_exports_its_public_names_alone():
+    symbols = run(
+        "nm", "--dynamic", "--defined-only", "--demangle", "-j", BUILD / "libkilnrt.so"
+    ).splitlines()
+    assert [name for name in symbols if not re.match(r"([\w ]+ for )?kilnrt(_|::)", name)] == []
+    assert [name for name in symbols if re.search(r"kilnrt::(cpu|cuda|kernel)::", name)] == []
+    declared = re.findall(r"\b(kilnrt_\w+)\(", (ROOT / "src/kilnrt/capi/kilnrt.h").read_text())
+    assert set(declared) - set(symbols) == set()
+    assert "[libkilnrt.so.0]" in run("readelf", "--dynamic", BUILD / "libkilnrt.so")

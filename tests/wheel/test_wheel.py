@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+ROOT = Path(__file__).parents[2]
+
 COMPILE = """
 import sys, numpy, torch
 
@@ -40,7 +42,7 @@ def run(folder, *command):
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     """An environment with the wheel, which borrows NumPy and PyTorch from this one."""
-    (wheel,) = (Path(__file__).parents[2] / "dist").glob("kilnrt-*-py3-none-linux_*.whl")
+    (wheel,) = (ROOT / "dist").glob("kilnrt-*-py3-none-*linux_*.whl")
     home = tmp_path_factory.mktemp("home")
     run(home, sys.executable, "-m", "venv", home)
     (packages,) = home.glob("lib/python*/site-packages")
@@ -56,7 +58,27 @@ def test_torch_compile_the_program_and_the_loader(home):
 
 
 def test_the_program_is_native_and_uses_the_bundled_libraries(home):
-    linked = dict(re.findall(r"lib(\w+)\S* => (\S+)", run(home, "ldd", home / "bin/kilnrt")))
+    linked = dict(re.findall(r"lib([a-z]+)\S* => (\S+)", run(home, "ldd", home / "bin/kilnrt")))
     for name in ("kilnrt", "sleef", "zip"):
         assert Path(linked[name]).resolve().is_relative_to(home)
     assert not [name for name in linked if re.match("python|torch|cuda|cudnn|cublas|nvrtc", name)]
+
+
+def test_the_examples_link_against_the_package(home):
+    (package,) = home.glob("lib/python*/site-packages/kilnrt")
+    for language, target in ("cpp", "build_network"), ("c", "serve"):
+        run(
+            home,
+            "cmake",
+            "-S",
+            ROOT / "examples" / language,
+            "-B",
+            language,
+            f"-DCMAKE_PREFIX_PATH={package}",
+        )
+        run(home, "cmake", "--build", language, "--target", target)
+    run(home, home / "cpp/build_network", "built.kiln")
+    assert len(run(home, home / "c/serve", "built.kiln").split()) == 4
+    assert "[libkilnrt.so.0]" in run(home, "readelf", "--dynamic", "c/serve")
+    # A program that was linked against 0.1.0 asks for the name without a version.
+    assert "kilnrt_run" in run(home, "nm", "--dynamic", "--defined-only", package / "lib/libkilnrt.so")

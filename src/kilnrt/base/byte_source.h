@@ -3,6 +3,7 @@
 
 #include "kilnrt/base/bytes.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 struct Location {
@@ -30,3 +31,4 @@ inline Location location_of(const Bytes& bytes) {
 inline bool is_borrowed(const Bytes& bytes) { return bytes.source && bytes.source->is_borrowed(); }
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <memory>
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 class ByteSource;
@@ -37,3 +38,4 @@ struct Bytes {
 std::shared_ptr<void> allocate_host(size_t size);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

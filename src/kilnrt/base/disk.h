@@ -10,6 +10,7 @@
 #include "kilnrt/base/bytes.h"
 #include "kilnrt/base/last_removal.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // Read-only. Throws Error if the path is not a regular file that can be read.
@@ -59,3 +60,4 @@ class AtomicFile {
 void write_file(const std::string& path, std::string_view contents);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

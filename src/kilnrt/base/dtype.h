@@ -7,6 +7,7 @@
 #include <string_view>
 #include <variant>
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 enum class DType : uint8_t {
@@ -107,3 +108,4 @@ class Scalar {
 std::ostream& operator<<(std::ostream& out, const Scalar& value);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

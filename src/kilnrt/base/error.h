@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 struct Error : std::runtime_error {
@@ -56,3 +57,4 @@ void require(bool holds, const Parts&... parts) {
 }
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // Both ends are included. An end at plus or minus `unbounded` is open.
@@ -108,3 +109,4 @@ int64_t evaluate(const Expr& e, const SymbolValues& values);
 std::ostream& operator<<(std::ostream& out, const Expr& e);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 
 #include "kilnrt/base/error.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // The interrupt hook asked for a call or a build to stop. The engine stays usable.
@@ -33,3 +34,4 @@ std::shared_ptr<void> borrow_memory(int device, size_t size);
 void warn(const std::string& message);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -6,6 +6,7 @@
 #include "kilnrt/base/dtype.h"
 #include "kilnrt/base/expr.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 using Shape = std::vector<Expr>;
@@ -29,3 +30,4 @@ std::ostream& operator<<(std::ostream& out, const Shape& shape);  // [s0, 3]
 std::ostream& operator<<(std::ostream& out, const Type& type);    // float32[s0, 3]
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -126,6 +126,7 @@ class Session {
 }  // namespace
 }  // namespace kilnrt
 
+#pragma GCC visibility push(default)
 extern "C" {
 
 // `convert` builds the node's layers through kilnrt_converter_request, and ends with "_finish" or "_refuse".
@@ -142,3 +143,4 @@ const char* kilnrt_converter_request(void* session, const char* function, const 
   return static_cast<kilnrt::Session*>(session)->answer(function, arguments);
 }
 }
+#pragma GCC visibility pop

@@ -3,4 +3,6 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-extern "C" uint64_t kilnrt_hash(const void* data, size_t size) { return XXH3_64bits(data, size); }
+extern "C" [[gnu::visibility("default")]] uint64_t kilnrt_hash(const void* data, size_t size) {
+  return XXH3_64bits(data, size);
+}

@@ -357,7 +357,8 @@ kilnrt_status kilnrt_write_onnx(const kilnrt_program* program, const char* path,
 }
 
 // For python/kilnrt/tensorrt.py. It is no part of the public C interface.
-extern "C" kilnrt_status kilnrt_write_file(const char* path, const char* data, size_t size) {
+extern "C" [[gnu::visibility("default")]] kilnrt_status kilnrt_write_file(const char* path, const char* data,
+                                                                          size_t size) {
   return guarded([&] { write_file(given(path, "path"), {data, size}); });
 }
 

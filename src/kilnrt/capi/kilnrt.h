@@ -12,6 +12,9 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#ifdef __GNUC__
+#pragma GCC visibility push(default)
+#endif
 
 typedef enum kilnrt_status {
   KILNRT_OK = 0,
@@ -324,6 +327,9 @@ kilnrt_status kilnrt_unsupported_nodes(const kilnrt_program* program,
 /* One a line: "aten.add" stands for all its overloads, "aten.max.dim" for one. */
 kilnrt_status kilnrt_supported_operators(const char** text);
 
+#ifdef __GNUC__
+#pragma GCC visibility pop
+#endif
 #ifdef __cplusplus
 }
 #endif

@@ -104,6 +104,7 @@ void refuse_in_signal_handler() {
 
 using namespace kilnrt;
 
+#pragma GCC visibility push(default)
 extern "C" {
 
 // Again in the child of a fork, where the main thread is the one that forked.
@@ -162,3 +163,4 @@ void kilnrt_python_convert(Object callable, void* session, const char* node) {
   call_unless_raised(callable, "ny", session, node);
 }
 }
+#pragma GCC visibility pop

@@ -8,6 +8,7 @@
 #include "kilnrt/network/builder.h"
 #include "kilnrt/program/program.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 class Scope;
@@ -133,3 +134,4 @@ void refuse_unless(bool holds, const Parts&... parts) {
 }
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 #include "kilnrt/convert/promote.h"
 #include "kilnrt/convert/registry.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // All of 0 to rank - 1, or its last `count`.
@@ -43,3 +44,4 @@ Value advanced_index(Value x, const Values& indices);
 Value advanced_put(Value x, const Values& indices, Value values, bool accumulate);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 
 #include "kilnrt/convert/common.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // --- Converters
@@ -101,3 +102,4 @@ Value triangle_indices(Network& network, int64_t rows, int64_t columns, int64_t 
 Value uniform(const Call& call, const Shape& shape, DType dtype);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

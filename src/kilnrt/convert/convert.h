@@ -4,6 +4,7 @@
 #include "kilnrt/network/network.h"
 #include "kilnrt/program/program.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 struct ConvertOptions {
@@ -69,3 +70,4 @@ std::string input_layouts(const Program& program);
 std::vector<std::string> supported_operators();
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

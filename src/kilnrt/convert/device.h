@@ -3,9 +3,11 @@
 
 #include "kilnrt/convert/call.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 inline bool is_on_gpu(const aten::Meta* tensor) { return tensor != nullptr && tensor->device == "cuda"; }
 inline bool is_on_gpu(const Call& call) { return is_on_gpu(call.recorded_result()); }
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -3,6 +3,7 @@
 
 #include "kilnrt/convert/call.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // torch.promote_types.
@@ -24,3 +25,4 @@ constexpr DType widened(DType dtype) { return is_narrow_float(dtype) ? DType::f3
 Value wide_operand(const Call& call, Call::Name name, DType dtype, std::optional<Scalar> fallback = {});
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

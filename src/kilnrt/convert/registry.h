@@ -8,6 +8,7 @@
 
 #include "kilnrt/convert/call.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 using Converter = std::function<Datum(const Call&)>;
@@ -39,3 +40,4 @@ struct Match {
 Match find_converter(const std::string& target);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

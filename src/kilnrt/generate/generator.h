@@ -3,6 +3,7 @@
 
 #include "kilnrt/runtime/engine.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 using Tokens = std::vector<int64_t>;
@@ -64,3 +65,4 @@ class Generation {
 };
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 
 #include "kilnrt/network/network.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // --- Sources
@@ -124,3 +125,4 @@ void check(Value condition, std::string message);
 Value nonzero(Value mask, const Expr& count);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

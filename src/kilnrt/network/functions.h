@@ -6,6 +6,7 @@
 
 #include "kilnrt/base/dtype.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // The operand types that a function takes.
@@ -57,3 +58,4 @@ constexpr bool is_comparison(Fn fn) { return fn >= Fn::eq && fn <= Fn::le; }
 Scalar identity_of(Fn fn, DType type);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

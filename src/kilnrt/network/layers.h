@@ -14,6 +14,7 @@
 #include "kilnrt/base/shape.h"
 #include "kilnrt/network/functions.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 class Network;
@@ -310,3 +311,4 @@ using Op = std::variant<op::Input, op::Constant, op::State, op::Literal, op::Siz
 std::string_view name_of(const Op& op);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 
 #include "kilnrt/network/layers.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 struct Layer;
@@ -110,3 +111,4 @@ const Kind* Value::as() const {
 }
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

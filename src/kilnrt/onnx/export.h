@@ -5,6 +5,7 @@
 #include "kilnrt/onnx/profile.h"
 #include "kilnrt/runtime/model.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt::onnx {
 
 struct ExportOptions {
@@ -20,3 +21,4 @@ std::string export_model(const Model& model, const std::string& path, const Expo
 std::string export_program(const Program& program, const std::string& path, std::string_view settings);
 
 }  // namespace kilnrt::onnx
+#pragma GCC visibility pop

@@ -8,6 +8,7 @@
 #include "kilnrt/base/byte_source.h"
 #include "kilnrt/plan/plan.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 using Memory = std::shared_ptr<void>;      // on the back end's device
@@ -148,3 +149,4 @@ class Backend {
 };
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

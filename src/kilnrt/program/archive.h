@@ -11,6 +11,7 @@
 
 struct zip;
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // Damage is a FormatError.
@@ -39,3 +40,4 @@ class Archive {
 };
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -10,6 +10,7 @@
 #include "kilnrt/base/bytes.h"
 #include "kilnrt/base/shape.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 namespace aten {
 
@@ -113,3 +114,4 @@ struct Program {
 std::ostream& operator<<(std::ostream& out, const Program& program);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

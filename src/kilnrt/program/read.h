@@ -7,6 +7,7 @@
 #include "kilnrt/base/byte_source.h"
 #include "kilnrt/program/program.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // A weight in the caller's memory, which need only live until the reader returns, unless it is borrowed.
@@ -40,3 +41,4 @@ std::vector<Program> open_pt2(const std::string& path, const std::vector<std::st
 Program read_program(std::string_view json, const std::vector<HostWeight>& weights);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -3,6 +3,7 @@
 
 #include "kilnrt/runtime/engine.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // `what` is "network", "optimized", "plan", "dot", or "json" for the object that docs/cli.md describes.
@@ -12,3 +13,4 @@ std::string describe(const Engine& engine, std::string_view what);
 std::string draw(const Plan& plan);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 
 #include "kilnrt/plan/backend.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 struct Device {
@@ -30,3 +31,4 @@ void download(void* to, const void* address, size_t size);
 std::shared_ptr<Backend> make_backend(const Device& device, const BackendOptions& options);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -5,6 +5,7 @@
 #include "kilnrt/runtime/execution/pool.h"
 #include "kilnrt/runtime/model.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // Is told each part of a build as it starts, such as "optimizing".
@@ -108,3 +109,4 @@ class Engine {
 };
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -3,6 +3,7 @@
 
 #include "kilnrt/runtime/engine.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // What a .kiln file holds.
@@ -57,3 +58,4 @@ std::unique_ptr<Engine> build_methods(const std::vector<std::pair<std::string, c
 Model load_model(const std::string& path, const LoadOptions& options = {}, const std::string& method = {});
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 #include "kilnrt/plan/plan.h"
 #include "kilnrt/runtime/model.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // For each of the network's outputs, the keys and positions that lead to it in the model's result, as in
@@ -25,3 +26,4 @@ std::vector<Type> inputs_of(const Plan& plan, const kernel::Step& step);
 std::vector<Type> outputs_of(const Plan& plan, const kernel::Step& step);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

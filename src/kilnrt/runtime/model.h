@@ -4,6 +4,7 @@
 #include "kilnrt/convert/convert.h"
 #include "kilnrt/runtime/tensor.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // By their keys in the state dict.
@@ -48,3 +49,4 @@ struct Model {
 void for_each_layer(const Network& network, const std::function<void(const Layer&)>& visit);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 
 #include "kilnrt/base/dtype.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // Memory on the engine's device, or on the host: a GPU engine copies that, and waits for host results.
@@ -51,3 +52,4 @@ class OutputAllocator {
 };
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

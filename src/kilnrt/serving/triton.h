@@ -3,6 +3,7 @@
 
 #include "kilnrt/runtime/engine.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt::serving {
 
 // Throws Error unless the folder is new, is empty, or holds a model that KilnRT wrote.
@@ -14,3 +15,4 @@ std::string write_triton_model(const Engine& engine, const std::string& folder,
                                std::optional<int64_t> max_batch_size = {});
 
 }  // namespace kilnrt::serving
+#pragma GCC visibility pop

@@ -5,6 +5,7 @@
 
 #include "kilnrt/runtime/execution/frame.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 struct StepTime {
@@ -87,3 +88,4 @@ class Context {
 };
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include "kilnrt/plan/backend.h"
 #include "kilnrt/runtime/execution/inputs.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 class WeightLoader;
@@ -77,3 +78,4 @@ class Executable {
 std::span<const kernel::BufferId> results_of(const Stage& stage);
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

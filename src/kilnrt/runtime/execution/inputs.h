@@ -4,6 +4,7 @@
 #include "kilnrt/network/network.h"
 #include "kilnrt/runtime/tensor.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt {
 
 // Numbers the size symbols, so that a call can keep their values in an array.
@@ -58,3 +59,4 @@ class InputBinder {
 };
 
 }  // namespace kilnrt
+#pragma GCC visibility pop

@@ -6,6 +6,7 @@
 #include "kilnrt/base/error.h"
 #include "kilnrt/runtime/file.h"
 
+#pragma GCC visibility push(default)
 namespace kilnrt::format {
 
 constexpr std::string_view magic = "\x89KILN\r\n\x1a";
@@ -42,3 +43,4 @@ SavedEngine read_version1(std::string_view head, const Bytes& body);
 SavedEngine read_version2(std::string_view head, const Bytes& body);
 
 }  // namespace kilnrt::format
+#pragma GCC visibility pop
