@@ -4,7 +4,6 @@
 #include <set>
 
 #include "kilnrt/cuda/codegen/compiler.h"
-#include "kilnrt/cuda/kernels/generators.h"
 #include "kilnrt/cuda/tuning/selection.h"
 #include "kilnrt/network/quantized.h"
 
@@ -18,13 +17,10 @@ Value weights(Network& network, DType dtype, const Shape& shape) {
 
 // Compiles, for each text, the first candidate that has it in its name.
 void expect_compiles(Network& network, Value output, const std::set<std::string>& kinds,
-                     const SymbolValues& sizes = {}, const Gpu& gpu = {}) {
+                     const SymbolValues& sizes = {}, const Gpu& gpu = {}, const char* format = "\177ELF") {
   setenv("KILNRT_CUDA_PATH", KILNRT_NVRTC_FOLDER, 0);
   network.outputs = {output};
-  kernel::Target target = gpu_target();
-  target.multiplies_narrow = [](const Layer& /*layer*/) { return true; };
-  target.reads_narrow_weights = [&](const kernel::Matmul& step) { return suits_narrow_weights(step, gpu); };
-  const Plan plan = make_plan(network, target);
+  const Plan plan = make_plan(network, gpu_target(gpu));
   const Setting setting{plan.buffers, sizes, gpu, {}, true};
   std::map<std::string, Tactic> tactics;
   for (const kernel::Step& step : std::get<stage::Segment>(plan.stages.at(0)).steps) {
@@ -39,7 +35,17 @@ void expect_compiles(Network& network, Value output, const std::set<std::string>
   std::vector<Launch*> launches;
   for (auto& [kind, tactic] : tactics) tactic.collect_launches(launches);
   for (const auto& [key, binary] : compile(launches, gpu, Cache{}))
-    EXPECT_TRUE(binary.starts_with("\177ELF"));
+    EXPECT_NE(binary.substr(0, 400).find(format), std::string::npos);
+}
+
+TEST(CudaCompiles, PtxForALimitedOrAnUnknownGpu) {
+  for (const auto& [gpu, target] : {std::pair(Gpu{.architecture = 86, .is_limited = true}, ".target sm_86"),
+                                    std::pair(Gpu{.architecture = 990}, ".target sm_12")}) {
+    Network network;
+    const Value x = input(network, "x", {DType::f16, {200, 64}});
+    expect_compiles(network, matmul(x, weights(network, DType::f16, {64, 64})), {"mma.sync"}, {}, gpu,
+                    target);
+  }
 }
 
 TEST(CudaCompiles, MatmulWithAnEpilogue) {

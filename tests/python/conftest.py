@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 
 import pytest
 import torch
@@ -81,11 +82,23 @@ def device(request):
     return request.param
 
 
+HOPPERS_KERNELS = "wgmma|single|shared|ping-pong|finishers|split|sliding|in terms|warpgroups|pipeline"
+
+
+def has_hoppers_kernels():
+    return torch.cuda.get_device_capability() == (9, 0) and not os.environ.get("KILNRT_CUDA_ARCHITECTURE")
+
+
 @pytest.fixture
 def prefer(monkeypatch, capfd):
     """Makes steps take the candidate with this text in its name, and checks that one did."""
 
+    chosen = []
+
     def choose(text):
+        if re.search(HOPPERS_KERNELS, text) and not has_hoppers_kernels():
+            pytest.skip("only Hopper has this kernel")
+        chosen.append(text)
         monkeypatch.setenv("KILNRT_PREFER", text)
         monkeypatch.setenv("KILNRT_LOG_TUNING", "1")
 
@@ -93,7 +106,7 @@ def prefer(monkeypatch, capfd):
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
     yield choose
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    assert "| preferred" in capfd.readouterr().err
+    assert not chosen or "| preferred" in capfd.readouterr().err
 
 
 @pytest.fixture

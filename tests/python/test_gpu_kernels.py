@@ -87,16 +87,16 @@ def test_matmul(prefer, kind, rows, depth, columns, dtype):
     [
         ("single split 1", nn.Conv2d(64, 64, 3, padding=1), (2, 64, 19, 23), F16),
         ("split 3", nn.Conv2d(136, 48, 3, 2, 1), (1, 136, 14, 15), F16),
-        ("wgmma", nn.Conv2d(3, 64, 7, 2, 3), (2, 3, 45, 38), F16),
-        ("wgmma", nn.Conv2d(3, 96, 16, 16), (2, 3, 64, 50), BF16),
-        ("wgmma", nn.Conv2d(16, 24, 5, padding=4, dilation=2), (1, 16, 9, 9), F16),
-        ("wgmma", nn.Conv2d(20, 10, (1, 4), padding="same"), (3, 20, 9, 9), F16),
-        ("wgmma", nn.Conv2d(256, 512, 1, 2), (2, 256, 14, 14), F32),
-        ("wgmma", nn.Conv1d(32, 32, 9, 3, 2), (2, 32, 100), F16),
+        ("mma", nn.Conv2d(3, 64, 7, 2, 3), (2, 3, 45, 38), F16),
+        ("mma", nn.Conv2d(3, 96, 16, 16), (2, 3, 64, 50), BF16),
+        ("mma", nn.Conv2d(16, 24, 5, padding=4, dilation=2), (1, 16, 9, 9), F16),
+        ("mma", nn.Conv2d(20, 10, (1, 4), padding="same"), (3, 20, 9, 9), F16),
+        ("mma", nn.Conv2d(256, 512, 1, 2), (2, 256, 14, 14), F32),
+        ("mma", nn.Conv1d(32, 32, 9, 3, 2), (2, 32, 100), F16),
         ("ping-pong", nn.Conv2d(64, 128, 3, padding=1), (16, 64, 56, 56), F16),
-        ("wgmma", nn.Conv2d(80, 80, 3, 2, 1, groups=5), (2, 80, 19, 23), F16),
-        ("wgmma", nn.Conv2d(256, 192, 1, groups=2), (3, 256, 9, 9), BF16),
-        ("wgmma", nn.Conv2d(48, 64, 3, groups=2), (1, 48, 9, 9), F32),
+        ("mma", nn.Conv2d(80, 80, 3, 2, 1, groups=5), (2, 80, 19, 23), F16),
+        ("mma", nn.Conv2d(256, 192, 1, groups=2), (3, 256, 9, 9), BF16),
+        ("mma", nn.Conv2d(48, 64, 3, groups=2), (1, 48, 9, 9), F32),
         ("split 2", nn.Conv1d(96, 96, 64, padding=32, groups=2), (1, 96, 99), F16),
         ("single sliding split 1", nn.Conv2d(64, 64, 3, padding=1), (2, 64, 19, 23), F16),
         ("sliding split 3", nn.Conv2d(136, 48, 3, padding=1), (1, 136, 14, 15), F16),
@@ -105,10 +105,10 @@ def test_matmul(prefer, kind, rows, depth, columns, dtype):
         ("finishers paired sliding", nn.Conv2d(128, 128, 3, padding=12, dilation=12), (4, 128, 65, 65), F16),
         ("512x32 finishers sliding", nn.Conv3d(32, 32, 3, padding=1), (1, 32, 30, 40, 50), F16),
         ("256x32 ping-pong sliding", nn.Conv3d(16, 24, 3, padding=1), (2, 16, 30, 41, 50), F16),
-        ("wgmma", nn.Conv3d(1, 32, (3, 2, 3), (2, 1, 2), (1, 0, 2), (2, 1, 1)), (2, 1, 9, 10, 11), F16),
-        ("wgmma", nn.ConvTranspose3d(32, 16, 2, 2), (2, 32, 3, 4, 5), F16),
-        ("wgmma", nn.ConvTranspose2d(20, 3, (4, 3), (2, 1), 1), (2, 20, 7, 9), F16),
-        ("wgmma", nn.ConvTranspose1d(32, 16, 16, 8, 4), (2, 32, 21), BF16),
+        ("mma", nn.Conv3d(1, 32, (3, 2, 3), (2, 1, 2), (1, 0, 2), (2, 1, 1)), (2, 1, 9, 10, 11), F16),
+        ("mma", nn.ConvTranspose3d(32, 16, 2, 2), (2, 32, 3, 4, 5), F16),
+        ("mma", nn.ConvTranspose2d(20, 3, (4, 3), (2, 1), 1), (2, 20, 7, 9), F16),
+        ("mma", nn.ConvTranspose1d(32, 16, 16, 8, 4), (2, 32, 21), BF16),
         ("cuDNN", nn.Conv2d(64, 64, 3, padding=1), (2, 64, 19, 23), F16),
         ("cuDNN", nn.Conv2d(32, 64, 3, groups=4), (2, 32, 9, 9), BF16),
         ("cuDNN", nn.Conv3d(8, 16, 3, padding=1), (1, 8, 5, 6, 7), F32),
@@ -127,7 +127,7 @@ def test_convolution(prefer, kind, layer, shape, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(8))
 def test_random_grouped_convolution(prefer, seed):
-    prefer("wgmma")
+    prefer("mma")
     draw = random.Random(seed).randint
     groups, window = draw(2, 6), (draw(1, 4), draw(1, 4))
     channels = 16 * groups * draw(1, 9), 16 * groups * draw(1, 9)
@@ -139,7 +139,7 @@ def test_random_grouped_convolution(prefer, seed):
 
 @pytest.mark.gpu
 def test_an_infinity_stays_in_its_group(prefer):
-    prefer("wgmma")
+    prefer("mma")
     layer = nn.Conv2d(144, 48, 3, groups=3).eval().to("cuda", F16)
     x = torch.randn(1, 144, 8, 8, device="cuda", dtype=F16)
     x[:, 48:96] = math.inf
@@ -149,7 +149,7 @@ def test_an_infinity_stays_in_its_group(prefer):
 
 @pytest.mark.gpu
 def test_one_engine_serves_every_image_size(prefer):
-    prefer("wgmma")
+    prefer("mma")
     layers = nn.Sequential(
         nn.Conv2d(3, 32, 3, 2, 1), nn.ReLU(), nn.Conv2d(32, 32, 3, groups=32), nn.Conv2d(32, 8, 3)
     )

@@ -95,8 +95,8 @@ class Int8Convolution(nn.Module):
     ("kind", "shape", "options"),
     [
         ("sliding", (40, 48, 3, 3), {"padding": 1}),
-        ("wgmma", (64, 16, 3, 2), {"stride": 2}),
-        ("wgmma", (24, 272, 1, 1), {}),
+        ("mma", (64, 16, 3, 2), {"stride": 2}),
+        ("mma", (24, 272, 1, 1), {}),
     ],
     ids=str,
 )

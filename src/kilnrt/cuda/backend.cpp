@@ -4,10 +4,8 @@
 
 #include "kilnrt/cuda/driver/allocator.h"
 #include "kilnrt/cuda/driver/kernels.h"
-#include "kilnrt/cuda/kernels/generators.h"
 #include "kilnrt/cuda/launch/fixed.h"
 #include "kilnrt/cuda/launch/launcher.h"
-#include "kilnrt/cuda/libraries/libraries.h"
 #include "kilnrt/cuda/tuning/gpu_bench.h"
 #include "kilnrt/cuda/tuning/selection.h"
 
@@ -62,16 +60,7 @@ class GpuBackend final : public Backend {
             [&device = device_](Cache& cache) { return open_bench(device, cache); },
             [&device = device_](const kernel::Step& step) { return fixed_tactic(step, &device); }}) {}
 
-  kernel::Target target() const override {
-    kernel::Target target = gpu_target();
-    target.multiplies_narrow = [gpu = device_.gpu()](const Layer& layer) {
-      return suits_cublas_narrow(layer, gpu) || suits_narrow_convolution(layer, gpu);
-    };
-    target.reads_narrow_weights = [gpu = device_.gpu()](const kernel::Matmul& matmul) {
-      return suits_narrow_weights(matmul, gpu);
-    };
-    return target;
-  }
+  kernel::Target target() const override { return gpu_target(device_.gpu()); }
   size_t alignment() const override { return 16; }
   bool is_on_host() const override { return false; }
 

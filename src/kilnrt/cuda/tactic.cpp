@@ -21,6 +21,15 @@ SizedLaunch with_sizes(const Launch& launch, int64_t blocks, const SymbolValues&
 
 }  // namespace
 
+Gpu as_limited(Gpu gpu) {
+  const char* text = std::getenv("KILNRT_CUDA_ARCHITECTURE");
+  if (text == nullptr || *text == '\0') return gpu;
+  const std::map<std::string, int> shared_kilobytes = {{"80", 163}, {"86", 99}, {"89", 99}};
+  require(shared_kilobytes.contains(text), "KILNRT_CUDA_ARCHITECTURE must be 80, 86 or 89, not '", text, "'");
+  if (std::stoi(text) >= gpu.architecture) return gpu;
+  return {std::stoi(text), gpu.sms, std::min(gpu.shared_bytes, 1024 * shared_kilobytes.at(text)), true};
+}
+
 bool all_hold(const Shape& conditions, const SymbolValues& sizes) {
   return std::ranges::all_of(conditions,
                              [&](const Expr& condition) { return evaluate(condition, sizes) != 0; });

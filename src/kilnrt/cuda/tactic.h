@@ -11,7 +11,11 @@ struct Gpu {
   int architecture = 90;  // 10 * major + minor
   int sms = 132;
   int shared_bytes = 227 * 1024;  // the most that one block may have
+  bool is_limited = false;        // it is really of a later architecture
 };
+
+// The GPU with only the features of the architecture that KILNRT_CUDA_ARCHITECTURE names, if that is older.
+Gpu as_limited(Gpu gpu);
 
 // All that a step's code may depend on, besides the step.
 struct Setting {

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <fstream>
 #include <future>
+#include <utility>
 
 #include "kilnrt/base/hooks.h"
 #include "kilnrt/cuda/codegen/source.h"
@@ -21,13 +22,27 @@ namespace {
 std::string prelude() { return str(device_file("intrinsics"), device_file("prelude")); }
 
 std::vector<std::string> options_for(const Gpu& gpu) {
-  // Hopper's own instructions need the "a" variant.
-  return {str("--gpu-architecture=sm_", gpu.architecture, gpu.architecture == 90 ? "a" : ""),
+  // Hopper's own instructions need the "a" variant. "compute" gives PTX, which the driver compiles further.
+  return {str("--gpu-architecture=", gpu.is_limited ? "compute_" : "sm_", gpu.architecture,
+              gpu.architecture == 90 ? "a" : ""),
           "--std=c++17",
           "--minimal",
           "--no-cache",
           "--device-as-default-execution-space",
           "--disable-warnings"};
+}
+
+// A GPU that NVRTC does not know is treated as the latest before it.
+Gpu as_known(Gpu gpu) {
+  int count = 0;
+  KILNRT_NVRTC(nvrtcGetNumSupportedArchs, &count);
+  std::vector<int> known(count);
+  KILNRT_NVRTC(nvrtcGetSupportedArchs, known.data());
+  std::erase_if(known, [&](int architecture) { return architecture > gpu.architecture; });
+  require(!known.empty(), "this NVRTC no longer compiles for sm_", gpu.architecture);
+  const int latest = std::ranges::max(known);
+  gpu.is_limited |= std::exchange(gpu.architecture, latest) != latest;
+  return gpu;
 }
 
 std::string run_nvrtc(const Launch& launch, const Gpu& gpu) {
@@ -39,7 +54,8 @@ std::string run_nvrtc(const Launch& launch, const Gpu& gpu) {
   KILNRT_NVRTC(nvrtcCreateProgram, &program, (prelude() + launch.source).c_str(), "kernel.cu", 0, nullptr,
                nullptr);
   const std::shared_ptr<nvrtcProgram> owner(&program, KILNRT_FUNCTION(nvrtc, nvrtcDestroyProgram));
-  const std::vector<std::string> options = options_for(gpu);
+  const Gpu target = as_known(gpu);
+  const std::vector<std::string> options = options_for(target);
   std::vector<const char*> arguments(options.size());
   std::ranges::transform(options, arguments.begin(), &std::string::c_str);
   size_t size = 0;
@@ -50,9 +66,16 @@ std::string run_nvrtc(const Launch& launch, const Gpu& gpu) {
     KILNRT_NVRTC(nvrtcGetProgramLog, program, log.data());
     fail("NVRTC could not compile a generated kernel:\n", log.c_str(), "\n", launch.source.substr(0, 4000));
   }
-  KILNRT_NVRTC(nvrtcGetCUBINSize, program, &size);
-  std::string binary(size, '\0');
-  KILNRT_NVRTC(nvrtcGetCUBIN, program, binary.data());
+  std::string binary;
+  if (target.is_limited) {
+    KILNRT_NVRTC(nvrtcGetPTXSize, program, &size);
+    binary.resize(size);
+    KILNRT_NVRTC(nvrtcGetPTX, program, binary.data());
+  } else {
+    KILNRT_NVRTC(nvrtcGetCUBINSize, program, &size);
+    binary.resize(size);
+    KILNRT_NVRTC(nvrtcGetCUBIN, program, binary.data());
+  }
   return binary;
 }
 

@@ -92,6 +92,21 @@ DEVICE unsigned fma_of_pairs(unsigned a, unsigned b, unsigned c) {
   return a;
 }
 
+DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
+
+// Four matrices of 8 rows of 16 bytes, as tensor cores take them. Each lane names one row.
+DEVICE void load_fragment(unsigned (&r)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(row)));
+}
+
+// Tensor cores would truncate.
+DEVICE unsigned to_tf32(unsigned bits) {
+  asm("cvt.rna.tf32.f32 %0, %0;" : "+r"(bits));
+  return bits;
+}
+
 #define MMA(types, sum)                                                                            \
   asm("mma.sync.aligned." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3])                                                 \
@@ -102,14 +117,15 @@ template <typename T, typename Sum>
 DEVICE void multiply_fragments(Sum (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   if constexpr (is_same<T, f16>) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
   if constexpr (is_same<T, bf16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  if constexpr (is_same<T, float>) MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
   if constexpr (is_same<T, signed char>) MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
   if constexpr (is_same<T, Float8<3>>) MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
 }
 
 // Copies 16 bytes into shared memory, or else zeros, without waiting for them.
 DEVICE void start_copy(void* to, const void* from, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"((unsigned)__cvta_generic_to_shared(to)),
-               "l"(from), "r"(exists ? 16 : 0));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(exists ? 16 : 0));
 }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -55,6 +55,7 @@ Device::Device(int ordinal) : ordinal_(ordinal) {
   }
   const std::string obstacle = obstacle_to(properties_);
   require<UnsupportedError>(obstacle.empty(), obstacle);
+  gpu_ = as_limited(properties_.gpu);
   CUdevice device = 0;
   KILNRT_CU(cuDeviceGet, &device, ordinal);
   KILNRT_CU(cuDevicePrimaryCtxRetain, &context_, device);

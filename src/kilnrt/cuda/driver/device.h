@@ -44,7 +44,9 @@ class Device {
   };
 
   int ordinal() const { return ordinal_; }
-  const Gpu& gpu() const { return properties_.gpu; }
+  // What generated kernels may count on, which can be less than it has.
+  const Gpu& gpu() const { return gpu_; }
+  int own_architecture() const { return properties_.gpu.architecture; }
   const std::string& name() const { return properties_.name; }
   Allocator& memory() { return *allocator_; }
 
@@ -68,6 +70,7 @@ class Device {
 
   int ordinal_;
   Properties properties_;
+  Gpu gpu_;
   CUcontext context_ = nullptr;
   std::unique_ptr<Allocator> allocator_;
   Owned<CUstream> capture_stream_;

@@ -103,7 +103,7 @@ void load_kernels(const std::vector<Launch*>& launches, Device& device, const Ca
 
 Owned<CUfunction> load_kernel(const std::string& entry, const op::Call::Kernel& kernel, Device& device) {
   // From Hopper on, a kernel may use instructions that only its own architecture has.
-  const int own = device.gpu().architecture, wanted = kernel.architecture;
+  const int own = device.own_architecture(), wanted = kernel.architecture;
   require<UnsupportedError>(own == wanted || (own / 10 == wanted / 10 && wanted < own && own < 90),
                             "the kernel ", entry, " was compiled for sm_", wanted, ", but this GPU is sm_",
                             own, ": build the engine on such a GPU");

@@ -94,18 +94,38 @@ unsigned fma_of_pairs(unsigned a, unsigned b, unsigned c) {
   return pair_of(T{}, at(0), at(1));
 }
 
+DEVICE void load_fragment(unsigned (&r)[4], const void* row) {
+  static const unsigned* rows[1024];
+  rows[threadIdx.x] = (const unsigned*)row;
+  __syncthreads();
+  for (int i = 0; i < 4; ++i)
+    r[i] = rows[threadIdx.x / 32 * 32 + 8 * i + threadIdx.x % 32 / 4][threadIdx.x % 4];
+  __syncthreads();
+}
+
+DEVICE unsigned to_tf32(unsigned bits) { return ~bits & 0x7f800000 ? (bits + 0x1000) & ~0x1fffU : bits; }
+
+DEVICE float number_of(float x) { return x; }
+DEVICE int number_of(signed char x) { return x; }
 template <typename T>
-void multiply_fragments(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  static unsigned left[1024][4], right[1024][2];
-  memcpy(left[threadIdx.x], a, sizeof a);
-  right[threadIdx.x][0] = b0, right[threadIdx.x][1] = b1;
+float number_of(T x) {
+  return widen(x);
+}
+
+template <typename T, typename Sum>
+void multiply_fragments(Sum (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  constexpr int ITEMS = 4 / sizeof(T);  // of a word
+  static Sum left[1024][4][ITEMS], right[1024][2][ITEMS];
+  const unsigned b[] = {b0, b1};
+  for (int i = 0; i < 4 * ITEMS; ++i) left[threadIdx.x][i / ITEMS][i % ITEMS] = number_of(((const T*)a)[i]);
+  for (int i = 0; i < 2 * ITEMS; ++i) right[threadIdx.x][i / ITEMS][i % ITEMS] = number_of(((const T*)b)[i]);
   __syncthreads();
   for (int i = 0; i < 4; ++i) {
     const unsigned row = threadIdx.x / 4 * 4,
                    column = threadIdx.x / 32 * 32 + (threadIdx.x % 4 * 2 + i % 2) * 4;
-    for (int k = 0; k < 16; ++k) {
-      d[i] += half_of<T>(left[row + k / 2 % 4][k / 8 * 2 + i / 2], k % 2) *
-              half_of<T>(right[column + k / 2 % 4][k / 8], k % 2);
+    for (int word = 0; word < 8; ++word) {
+      for (int k = 0; k < ITEMS; ++k)
+        d[i] += left[row + word % 4][word / 4 * 2 + i / 2][k] * right[column + word % 4][word / 4][k];
     }
   }
   __syncthreads();

@@ -61,6 +61,8 @@ std::shared_ptr<void> compile_for_host(const std::string& source) {
 // One back end's kernels on the host. They use global variables, so they run one at a time.
 class HostKernels {
  public:
+  const Gpu gpu = as_limited({});
+
   void load(const std::vector<SizedTactic>& tactics) {
     const std::scoped_lock lock(mutex_);
     std::deque<Launch> copies;
@@ -71,7 +73,7 @@ class HostKernels {
           launches.push_back(&copies.emplace_back(*sized->launch));
       }
     }
-    compile(launches, Gpu{}, Cache{});
+    compile(launches, {.architecture = gpu.architecture}, Cache{});
     std::map<std::string, std::string> fresh;
     std::string text;
     for (const Launch* launch : launches) {
@@ -180,22 +182,27 @@ class EmulatedBackend final : public Backend {
  public:
   explicit EmulatedBackend(const BackendOptions& options)
       : tuner_(new Tuner{"emulated",
-                         {},
+                         kernels_->gpu,
                          options,
                          {},
                          [](Cache&) { return std::make_unique<NoBench>(); },
                          [](const kernel::Step& step) { return fixed_tactic(step, nullptr); }}) {}
 
-  // Products are spelled out as loops, except those that a portable kernel takes at every size.
+  // Hopper's products are spelled out as loops, except those that the kernel for few rows takes at every
+  // size.
   kernel::Target target() const override {
-    kernel::Target target = gpu_target();
-    target.reads_narrow_weights = [](const kernel::Matmul& matmul) {
-      return suits_narrow_weights(matmul, {.architecture = 80});
+    kernel::Target target = gpu_target(kernels_->gpu);
+    const bool has_mma = kernels_->gpu.is_limited;
+    if (!has_mma) target.multiplies_narrow = kernel::Target{}.multiplies_narrow;
+    target.reads_narrow_weights = [has_mma](const kernel::Matmul& matmul) {
+      return suits_narrow_weights(matmul) && (has_mma || provably_at_most(matmul.a.sizes[0], 32));
     };
-    target.keeps_whole = [target](const Layer& layer) {
-      if (Value(&layer).as<op::Matmul>()) return static_cast<bool>(kernel::narrow_weights_of(layer, target));
-      if (!Value(&layer).as<op::Attention>()) return is_small_depthwise(layer);
-      return layer.type.dtype == DType::f32 && suits_attention_kernel(layer);
+    target.keeps_whole = [target, has_mma](const Layer& layer) {
+      if (Value(&layer).as<op::Attention>())
+        return layer.type.dtype == DType::f32 && suits_attention_kernel(layer);
+      if (has_mma) return target.keeps_whole(layer);
+      return Value(&layer).as<op::Matmul>() ? static_cast<bool>(kernel::narrow_weights_of(layer, target))
+                                            : is_small_depthwise(layer);
     };
     return target;
   }
@@ -231,10 +238,10 @@ class EmulatedBackend final : public Backend {
   }
 
  private:
+  std::shared_ptr<HostKernels> kernels_ = std::make_shared<HostKernels>();
   std::shared_ptr<Tuner> tuner_;
   std::vector<Tactic> folding_;
   std::vector<SizedTactic> sized_folding_;
-  std::shared_ptr<HostKernels> kernels_ = std::make_shared<HostKernels>();
 };
 
 }  // namespace

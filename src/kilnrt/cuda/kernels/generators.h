@@ -18,14 +18,16 @@ bool is_small_depthwise(const Layer& layer);
 Candidates depthwise_candidates(const kernel::Step& step, const Setting& setting);
 
 // Matmul and convolution on Hopper's tensor cores. There are none for a step that does not suit them.
-Candidates gemm_candidates(const kernel::Step& step, const Setting& setting);
+Candidates wgmma_candidates(const kernel::Step& step, const Setting& setting);
+// Portable: the same on the tensor cores of Ampere and later.
+Candidates mma_candidates(const kernel::Step& step, const Setting& setting);
 // Whether they take an int8 convolution.
-bool suits_narrow_convolution(const Layer& layer, const Gpu& gpu);
+bool suits_narrow_convolution(const Layer& layer);
 
 // Portable: a matmul of up to 32 rows, on the tensor cores of Ampere and later.
 Candidates few_rows_candidates(const kernel::Step& step, const Setting& setting);
-// Whether those or Hopper's kernels take these narrow weights, for any number of rows that there may be.
-bool suits_narrow_weights(const kernel::Matmul& matmul, const Gpu& gpu);
+// Whether any of these kernels takes the narrow weights.
+bool suits_narrow_weights(const kernel::Matmul& matmul);
 // Writes them to the workspace in the type of the other operand, with K innermost.
 Launch widening_launch(const kernel::Matmul& matmul, const Setting& setting);
 

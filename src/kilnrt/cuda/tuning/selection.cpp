@@ -1,5 +1,7 @@
 #include "kilnrt/cuda/tuning/selection.h"
 
+#include <algorithm>
+
 #include "kilnrt/cuda/kernels/generators.h"
 #include "kilnrt/cuda/libraries/libraries.h"
 
@@ -19,7 +21,16 @@ bool library_may_win(const kernel::Step& step, const Setting& setting) {
   const int64_t results = setting(count_of(result_of(step)->sizes));
   if (const auto* matmul = std::get_if<kernel::Matmul>(&step.work))
     return results * setting(matmul->a.sizes.back()) >= 1 << 30;
-  return std::get<kernel::Convolution>(step.work).attributes.groups > 1 && results >= 1 << 20;
+  const bool is_grouped = std::get<kernel::Convolution>(step.work).attributes.groups > 1;
+  return results >= 1 << 20 && (is_grouped || setting.gpu.architecture != 90);
+}
+
+Candidates gemm_candidates(const kernel::Step& step, const Setting& setting) {
+  if (setting.gpu.architecture != 90) return mma_candidates(step, setting);
+  Candidates candidates = wgmma_candidates(step, setting);
+  // Hopper runs the older kernel only when it is asked for by name.
+  if (setting.wants_all) std::ranges::move(mma_candidates(step, setting), std::back_inserter(candidates));
+  return candidates;
 }
 
 Candidates gemm_rivals(const kernel::Step& step, const Setting& setting) {
@@ -55,14 +66,19 @@ Candidates attention_rivals(const kernel::Attention& attention, const Setting& s
 
 }  // namespace
 
-kernel::Target gpu_target() {
-  return {.keeps_whole = keeps_whole,
-          .weights_along_k = true,
-          .pixel_bytes = 16,
-          .least_parallel_rows = 128,
-          .wants_taps_outermost = is_small_depthwise,
-          .packs_masks = true,
-          .is_memory_bound = true};
+kernel::Target gpu_target(const Gpu& gpu) {
+  kernel::Target target{.keeps_whole = keeps_whole,
+                        .weights_along_k = true,
+                        .pixel_bytes = 16,
+                        .least_parallel_rows = 128,
+                        .wants_taps_outermost = is_small_depthwise,
+                        .packs_masks = true,
+                        .is_memory_bound = true};
+  target.multiplies_narrow = [gpu](const Layer& layer) {
+    return suits_cublas_narrow(layer, gpu) || suits_narrow_convolution(layer);
+  };
+  target.reads_narrow_weights = suits_narrow_weights;
+  return target;
 }
 
 Expr result_count(const kernel::Step& step) {

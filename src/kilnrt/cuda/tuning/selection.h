@@ -5,7 +5,7 @@
 
 namespace kilnrt::cuda {
 
-kernel::Target gpu_target();
+kernel::Target gpu_target(const Gpu& gpu = {});
 
 // How many results a step has. With none it has nothing to do, and no candidates.
 Expr result_count(const kernel::Step& step);

@@ -12,14 +12,6 @@ constexpr int KEY_PITCH = 16 * HEAD_DIM_16 + 8;
 constexpr int VALUE_PITCH = 16 * VALUE_16 + 8;
 constexpr int STAGE_ELEMENTS = STAGE_KEYS * (KEY_PITCH + VALUE_PITCH);
 
-DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
-
-DEVICE void load_fragment(unsigned (&r)[4], const Element* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-               : "r"(shared_address(row)));
-}
-
 DEVICE void load_transposed(unsigned (&r)[4], const Element* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])

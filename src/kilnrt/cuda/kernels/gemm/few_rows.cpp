@@ -111,10 +111,7 @@ Launch write(const kernel::Step& step, const Tiling& t, const Setting& setting) 
 
 }  // namespace
 
-bool suits_narrow_weights(const Matmul& m, const Gpu& gpu) {
-  return is_half(m.a.dtype) && has_whole_runs(m) &&
-         (gpu.architecture == 90 || provably_at_most(m.a.sizes[0], most_rows_if_narrow));
-}
+bool suits_narrow_weights(const Matmul& m) { return is_half(m.a.dtype) && has_whole_runs(m); }
 
 Launch widening_launch(const Matmul& m, const Setting& setting) {
   constexpr int threads = 256;

@@ -1,37 +1,5 @@
 // The three ways in which gemm.cuh takes tiles from their sums through the epilogue.
 
-// A rectangle of results, dealt out in runs of WIDTH to THREADS threads.
-template <int HEIGHT, int ACROSS, int THREADS>
-struct Patch {
-  static constexpr int RUNS = HEIGHT * ACROSS / WIDTH;
-  static constexpr int ITEMS = (RUNS + THREADS - 1) / THREADS;
-  Operands operands[ITEMS];
-
-  template <typename Visit>
-  DEVICE void for_each(const Params& p, Tile corner, int height, Visit visit) {
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item) {
-      const int run = item * THREADS + threadIdx.x % THREADS;
-      const int y = run / (ACROSS / WIDTH);
-      const int x = run % (ACROSS / WIDTH) * WIDTH;
-      if ((RUNS % THREADS == 0 || run < RUNS) && y < height)
-        at_result(p, corner, y, x, [&](int row, int column) { visit(operands[item], y, x, row, column); });
-    }
-  }
-
-  DEVICE void fetch(const Params& p, Tile corner, int height = HEIGHT) {
-    for_each(p, corner, height,
-             [&](Operands& o, int, int, int row, int column) { fetch_operands(p, row, column, o); });
-  }
-
-  template <typename Read>
-  DEVICE void finish(const Params& p, Tile corner, Read read, int height = HEIGHT) {
-    for_each(p, corner, height, [&](Operands& o, int y, int x, int row, int column) {
-      run_epilogue(p, row, column, read(y, x), o);
-    });
-  }
-};
-
 // Each warp turns its sums into rows through shared memory, 16 by CHUNK at a time, so that the epilogue
 // loads and stores whole sectors. The next chunk's operands load while this one is finished.
 DEVICE void run_tiles(const Params& p, Shared shared, char* exchange, int warpgroup) {

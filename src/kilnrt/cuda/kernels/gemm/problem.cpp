@@ -130,11 +130,9 @@ Expr upper_corner(const op::Window& window, const Expr& in, const Expr& out) {
   return (out - 1) * window.stride - window.before + 1 - in;
 }
 
-bool suits_narrow_convolution(const Layer& layer, const Gpu& gpu) {
+bool suits_narrow_convolution(const Layer& layer) {
   const auto* c = std::get_if<op::Convolution>(&layer.op);
-  if (!c || gpu.architecture != 90 || c->groups != 1 || c->windows.size() > 3 ||
-      layer.inputs[0].dtype() != DType::i8)
-    return false;
+  if (!c || c->groups != 1 || c->windows.size() > 3 || layer.inputs[0].dtype() != DType::i8) return false;
   const Shape& weight = layer.inputs[1].shape();
   if (!is_static(weight) || mod(weight[1], 16) != 0) return false;
   // No library stands behind the kernel here, so its conditions must hold at every size.
