@@ -55,6 +55,10 @@ def test_each_tiling(use, device, index):
     check([(lambda x, w, b, other: (F.linear(x, w, b) + other).relu(), x, w, *others)], device)
 
 
+def convolution(axes, *settings):
+    return lambda x, w, b: getattr(F, f"conv{axes}d")(x, w, b, *settings)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_convolutions(use, device, seed):
     use(["", "64x16", "32x32"][seed % 3])
@@ -63,10 +67,9 @@ def test_random_convolutions(use, device, seed):
         dtype, groups = [F16, BF16, F32][draw(0, 2)], draw(1, 2)
         channels, columns = (draw(3, 40), draw(1, 40)) if groups == 1 else (8 * draw(1, 3), 32)
         settings = [[draw(least, 2) for _ in range(axes)] for least in (1, 0, 1)]
-        convolve = lambda x, w, b, f=getattr(F, f"conv{axes}d"), s=(*settings, groups): f(x, w, b, *s)  # noqa: E731
         x = numbers(dtype, 2, channels * groups, *(draw(5, 6 + 20 // axes**2) for _ in range(axes)))
         w = numbers(dtype, columns * groups, channels, *(draw(1 + axes // 3, 3) for _ in range(axes)))
-        cases.append((convolve, x, w, numbers(dtype, len(w))))
+        cases.append((convolution(axes, *settings, groups), x, w, numbers(dtype, len(w))))
     check(cases, device)
 
 
