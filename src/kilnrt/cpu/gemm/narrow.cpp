@@ -56,9 +56,9 @@ class NarrowGemmOperation : public Operation {
     for (int64_t rows = step; rows <= most && rows - step < gemm_.rows; rows += step) {
       const int64_t tasks = divide_up(batches * divide_up(gemm_.rows, rows) * panels_, threads_);
       const int64_t gathers = divide_up(tasks, panels_) + (panels_ % tasks != 0 && tasks % panels_ != 0);
+      const int64_t paid_rows = rows + rows % kernel_.strip / 2;
       const double cycles =
-          static_cast<double>(tasks) *
-              (static_cast<double>(rows + rows % kernel_.strip / 2) * row_cycles + weight_cycles + 200) +
+          static_cast<double>(tasks) * (static_cast<double>(paid_rows) * row_cycles + weight_cycles + 200) +
           static_cast<double>(gathers * rows * pitch_) / 8;
       if (rows > step && cycles >= least) continue;
       least = cycles;
