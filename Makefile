@@ -5,7 +5,9 @@ APT_PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv nlohmann-j
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 TEST_JOBS ?= $(shell n=$(JOBS); echo $$((n < 12 ? n : 12)))
-SANITIZE ?= base;program;network;optimize;kernel;plan;cpu;runtime;capi
+SANITIZE ?= base;program;network;convert;optimize;kernel;plan;cpu;runtime;generate;onnx;capi
+SANITIZE_TESTS ?= composites control_flow core_families core_operators onnx reach
+SANITIZE_SAMPLE ?= 60
 CLANG ?= clang++-19
 FUZZ_SECONDS ?= 600
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -19,7 +21,7 @@ export CXX := $(if $(filter default,$(origin CXX)),c++,$(CXX))
 export CCACHE_BASEDIR := $(or $(shell ccache -k base_dir 2>/dev/null),$(CURDIR))
 export CCACHE_SLOPPINESS := pch_defines,time_macros
 
-.PHONY: opinfo operators sanitize fuzz demo serve test test-emulated test-wheel bench build wheel wheel-manylinux lint tidy format setup setup-triton clean
+.PHONY: opinfo operators sanitize fuzz demo serve test test-aarch64 test-emulated test-wheel bench build wheel wheel-manylinux lint tidy format setup setup-triton clean
 .NOTPARALLEL:
 
 demo: build
@@ -42,12 +44,22 @@ test-emulated: build
 test-wheel: wheel
 	$(PYTEST) -n 0 tests/wheel
 
-# The C++ tests under ASan and UBSan. The baseline instruction set is the instrumented one.
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-aarch64: setup
+	bash cmake/aarch64.sh
+
+# The C++ tests under ASan and UBSan. The baseline instruction set is the instrumented one. The converters and
+# the ONNX writer are tested from Python, by a copy of the package that has the instrumented library.
 sanitize: setup
 	cmake -S . -B build-sanitize -G Ninja -DKILNRT_TESTS=ON -DPython_EXECUTABLE=$(BIN)/python \
 	    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DKILNRT_SANITIZE='$(SANITIZE)'
-	cmake --build build-sanitize -j $(JOBS) --target kilnrt_tests
+	cmake --build build-sanitize -j $(JOBS) --target kilnrt kilnrt_tests
 	KILNRT_CPU_ISA=baseline build-sanitize/kilnrt_tests --gtest_brief=1
+	rm -rf build-sanitize/python && cp -r python build-sanitize && mkdir -p build-sanitize/python/kilnrt/lib
+	ln -sfn ../../../libkilnrt.so build-sanitize/python/kilnrt/lib/libkilnrt.so
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 \
+	    KILNRT_CPU_ISA=baseline PYTHONPATH= $(PYTEST) -o 'pythonpath=build-sanitize/python .' --capture=sys \
+	    --device cpu --sample $(SANITIZE_SAMPLE) $(SANITIZE_TESTS:%=tests/python/test_%.py)
 
 # Needs Clang 19 or later with libFuzzer. What it has learnt stays in build-fuzz/corpus.
 fuzz: build
