@@ -71,7 +71,7 @@ add_executable(kilnrt_cli ${cli_sources})
 set_target_properties(kilnrt_cli PROPERTIES OUTPUT_NAME kilnrt)
 target_compile_options(kilnrt_cli PRIVATE -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
 target_compile_definitions(kilnrt_cli PRIVATE KILNRT_VERSION="${PROJECT_VERSION}")
-target_link_libraries(kilnrt_cli PRIVATE kilnrt nlohmann_json::nlohmann_json)
+target_link_libraries(kilnrt_cli PRIVATE kilnrt nlohmann_json::nlohmann_json Threads::Threads)
 # Only reading tensors is hot, and the argument parser takes twice as long to build with optimization.
 set_source_files_properties(src/kilnrt/cli/npy.cpp PROPERTIES COMPILE_OPTIONS -O2)
 

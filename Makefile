@@ -21,7 +21,7 @@ export CXX := $(if $(filter default,$(origin CXX)),c++,$(CXX))
 export CCACHE_BASEDIR := $(or $(shell ccache -k base_dir 2>/dev/null),$(CURDIR))
 export CCACHE_SLOPPINESS := pch_defines,time_macros
 
-.PHONY: opinfo operators sanitize fuzz demo serve test test-aarch64 test-emulated test-wheel bench build wheel wheel-manylinux lint tidy format setup setup-triton clean
+.PHONY: opinfo operators sanitize fuzz demo serve test test-emulated test-qemu test-wheel bench build wheel wheel-manylinux lint tidy format setup setup-triton clean
 .NOTPARALLEL:
 
 demo: build
@@ -45,8 +45,9 @@ test-wheel: wheel
 	$(PYTEST) -n 0 tests/wheel
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
-test-aarch64: setup
-	bash cmake/aarch64.sh
+test-qemu: build
+	cmake --build build -j $(JOBS) --target kilnrt_tests kilnrt_release_tests
+	bash cmake/qemu.sh
 
 # The C++ tests under ASan and UBSan. The baseline instruction set is the instrumented one. The converters and
 # the ONNX writer are tested from Python, by a copy of the package that has the instrumented library.

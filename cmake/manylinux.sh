@@ -25,7 +25,7 @@ done
 # The systems with glibc 2.28 have a C++ library that is too old for C++20.
 rm -rf "$work/plain"
 CXX=$prefix/bin/x86_64-conda-linux-gnu-g++ CXXFLAGS="-isystem $prefix/include" \
-  LDFLAGS="-static-libstdc++ -L$prefix/lib -Wl,-rpath-link,$prefix/lib" CMAKE_PREFIX_PATH=$prefix \
+  LDFLAGS="-static-libstdc++ -Wl,--gc-sections -L$prefix/lib -Wl,-rpath-link,$prefix/lib" CMAKE_PREFIX_PATH=$prefix \
   "$python" -m pip wheel --no-build-isolation --no-deps --wheel-dir "$work/plain" . \
   -Cbuild-dir="$work/build" -Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache \
   -Ccmake.define.KILNRT_LICENSES="$work/licenses"

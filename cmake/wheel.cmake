@@ -18,6 +18,8 @@ foreach(minor RANGE 10 24)
     list(APPEND library_folders $ORIGIN/../lib/python3.${minor}/${packages}/kilnrt/lib)
   endforeach()
 endforeach()
+# For auditwheel. It leads through a folder that only the unpacked wheel has.
+list(APPEND library_folders $ORIGIN/../scripts/../../kilnrt/lib)
 set_target_properties(kilnrt_cli PROPERTIES INSTALL_RPATH "${library_folders}")
 install(TARGETS kilnrt_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel)
 

@@ -1,5 +1,6 @@
 #include "kilnrt/cpu/threads/borrowing.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -16,6 +17,9 @@ namespace kilnrt::cpu {
 namespace {
 
 constexpr int64_t millisecond = 1'000'000;
+
+// glibc has no gettid before 2.30.
+pid_t own_thread() { return static_cast<pid_t>(syscall(SYS_gettid)); }
 
 // Each thread of the program has its own OpenMP team.
 thread_local struct {
@@ -54,7 +58,7 @@ bool is_running(pid_t thread) {
 }
 
 bool is_running_for_others(pid_t thread) {
-  if (thread == gettid() || !is_running(thread)) return false;
+  if (thread == own_thread() || !is_running(thread)) return false;
   std::string name;
   std::getline(std::ifstream("/proc/self/task/" + std::to_string(thread) + "/comm"), name);
   return name != helper_name;
@@ -71,7 +75,7 @@ void find_member(const OpenMp& runtime, int size) {
     return;
   }
   const auto introduce = [](void* member) {
-    if (OpenMp::get()->thread_number() == 1) *static_cast<pid_t*>(member) = gettid();
+    if (OpenMp::get()->thread_number() == 1) *static_cast<pid_t*>(member) = own_thread();
   };
   runtime.start_team(introduce, &own.member, size);
   runtime.join_team();
