@@ -154,6 +154,8 @@ void Context::run(std::span<const TensorView> inputs, OutputAllocator& outputs, 
   if (must_wait) wait();
 }
 
+void Context::report_fault(const char* when, Stream stream) { faults_.report(when, stream); }
+
 void Context::prepare(std::span<const TensorView> inputs, Addresses state) {
   executable_->inputs().bind(inputs, sizes_.values);
   const std::vector<Phase>& phases = root_.schedule->phases;

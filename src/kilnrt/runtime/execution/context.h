@@ -38,7 +38,7 @@ class Context {
   // Tunes and binds the launcher that these shapes decide, and runs nothing. The inputs' memory is not used.
   void prepare(std::span<const TensorView> inputs, Addresses state);
   // Throws InputError if a step has reported a fault. `when` ends its message.
-  void report_fault(const char* when, Stream stream) { faults_.report(when, stream); }
+  void report_fault(const char* when, Stream stream);
 
   const Executable& executable() const { return *executable_; }
   // It is marked after each call that does not wait.
