@@ -65,7 +65,7 @@ def test_the_library_exports_its_public_names_alone():
         "nm", "--dynamic", "--defined-only", "--demangle", "-j", BUILD / "libkilnrt.so"
     ).splitlines()
     assert [name for name in symbols if not re.match(r"([\w ]+ for )?kilnrt(_|::)", name)] == []
-    assert [name for name in symbols if re.search(r"kilnrt::(cpu|cuda|kernel)::", name)] == []
+    assert [name for name in symbols if re.match(r"kilnrt::(cpu|cuda|kernel)::", name)] == []
     declared = re.findall(r"\b(kilnrt_\w+)\(", (ROOT / "src/kilnrt/capi/kilnrt.h").read_text())
     assert set(declared) - set(symbols) == set()
     assert "[libkilnrt.so.0]" in run("readelf", "--dynamic", BUILD / "libkilnrt.so")

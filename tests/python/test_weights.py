@@ -181,7 +181,7 @@ def tied(dtype):
 
 def normed_filters(dtype):
     """The 3x3 filters are large, and meet enough pixels, for Winograd's method."""
-    layers = [(nn.Conv2d(256, 256, k, padding=k // 2), nn.BatchNorm2d(256), nn.ReLU()) for k in [3, 1] * 16]
+    layers = [(nn.Conv2d(256, 256, k, padding=k // 2), nn.BatchNorm2d(256), nn.ReLU()) for k in [3, 1] * 40]
     return nn.Sequential(*sum(layers, ())).to(dtype).eval(), torch.randn(1, 256, 8, 8, dtype=dtype)
 
 

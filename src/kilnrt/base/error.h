@@ -27,6 +27,9 @@ struct FormatError : Error {
   using Error::Error;
 };
 
+// These have hundreds of instances, which a program makes for itself.
+#pragma GCC visibility push(hidden)
+
 // The parts, streamed one after another.
 template <typename... Parts>
 std::string str(const Parts&... parts) {
@@ -56,5 +59,6 @@ void require(bool holds, const Parts&... parts) {
   if (!holds) fail<E>(parts...);
 }
 
+#pragma GCC visibility pop
 }  // namespace kilnrt
 #pragma GCC visibility pop

@@ -250,6 +250,8 @@ size_t Engine::streamable_bytes() const { return core_->version()->streamable_by
 
 void Engine::rebuild(const WeightBytes& weights, std::optional<size_t> weight_budget) {
   const std::shared_ptr<Version> old = core_->version();
+  // The weights are about to be held twice.
+  for (Version::Method& method : old->methods) method.pool.shrink();
   EngineOptions wanted = options();
   wanted.weight_budget = weight_budget;
   const auto fresh = std::make_shared<Version>(

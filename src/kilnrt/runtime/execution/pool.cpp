@@ -75,6 +75,13 @@ void ContextPool::put(Idle idle) {
   idle_.push_back(std::move(idle));
 }
 
+void ContextPool::shrink() {
+  if (is_remote_) return;  // a GPU's idle contexts may have faults to report
+  std::vector<Idle> dropped;
+  const std::lock_guard lock(mutex_);
+  dropped.swap(idle_);
+}
+
 void ContextPool::synchronize(Stream stream) {
   if (!is_remote_) return;
   // They are out of the pool meanwhile, so that no other thread gives them work after the wait.

@@ -45,6 +45,8 @@ class ContextPool {
 
   // Waits for the stream, and throws InputError if one of its finished calls met a fault.
   void synchronize(Stream stream);
+  // Frees the working memory on the host that no call is using.
+  void shrink();
   const std::shared_ptr<const Executable>& executable() const { return executable_; }
 
  private:
