@@ -29,6 +29,12 @@ RTOL = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfl
 RTOL |= {torch.complex128: RTOL[torch.float64], torch.complex64: RTOL[torch.float32]}
 
 
+def torchscript():
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no TorchScript")
+    return torch.jit
+
+
 class Call(torch.nn.Module):
     """A function as a module."""
 

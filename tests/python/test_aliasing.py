@@ -236,6 +236,7 @@ def test_aliases_that_export_alone_loses():
     assert_close((fast(ours), ours), (model(theirs), theirs))
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="it traces this layout rightly")
 def test_a_layout_that_tracing_may_have_wrong_is_left_to_pytorch():
     with pytest.raises(kilnrt.UnsupportedError, match=r"after aten\.pad"):
         assert_matches_eager(mirrored, IMAGES, device="cpu")

@@ -13,7 +13,7 @@ import torch
 from torch import nn, randn
 
 import kilnrt
-from harness import ROOT, assert_close, copies_on, torch_device
+from harness import ROOT, assert_close, copies_on, torch_device, torchscript
 from kilnrt.pytorch.serializer import to_json
 from saved_model import Model, export
 
@@ -128,7 +128,7 @@ def bytes_from(save):
 
 ARCHIVE = {"archive_format": "pt2"}
 FOREIGN = {
-    "TorchScript": lambda: bytes_from(lambda f: torch.jit.save(torch.jit.trace(nn.ReLU(), randn(1)), f)),
+    "TorchScript": lambda: bytes_from(lambda f: torchscript().save(torch.jit.trace(nn.ReLU(), randn(1)), f)),
     "state dict": lambda: bytes_from(lambda f: torch.save(nn.Linear(1, 1).state_dict(), f)),
     "a pickle": lambda: pickle.dumps({"weight": 1}),
     "ONNX": lambda: b"\x08\x0a\x12\x07pytorch\x1a\x062.11.0",

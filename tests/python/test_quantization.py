@@ -47,6 +47,16 @@ def widest_held(module):
 
 
 @pytest.mark.emulated
+@pytest.mark.parametrize(("version", "beyond"), [("2.12.1+cu130", torch.nan), ("2.13.0", 448), ("3.0", 448)])
+def test_e4m3_overflows_as_in_the_pytorch_that_exported(version, beyond, monkeypatch):
+    x = torch.tensor([1, 464, 465, -torch.inf, torch.nan])
+    model = Call(lambda x: (x.to(E4M3).float(), torch.empty(5, dtype=E4M3).copy_(x).float()))
+    program = torch.export.export(model, (x,))
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    for got in kilnrt.compile(program, device="cpu", require_full_compilation=True)(x):
+        torch.testing.assert_close(got, torch.tensor([1, 448, beyond, -beyond, torch.nan]), equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
 def test_float8_converts_every_number_as_eager_does(dtype, device):
     codes = torch.arange(256, dtype=torch.uint8).view(dtype)

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kilnrt
-from harness import Call, assert_close, copies_on, observe
+from harness import Call, assert_close, copies_on, observe, torchscript
 from test_calls import Nested, nested_arguments
 
 pytestmark = [pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning"), pytest.mark.heavy]
@@ -40,7 +40,7 @@ TRACERS = {
     "make_fx_before_dispatch": by_make_fx(pre_dispatch=True),
     "functionalize": lambda function, example: torch.func.functionalize(function),
     "fx": lambda function, _: torch.fx.symbolic_trace(function),
-    "jit": lambda function, example: torch.jit.trace(function, example, check_trace=False),
+    "jit": lambda function, example: torchscript().trace(function, example, check_trace=False),
     "export": lambda function, example: exported(function, example).module(),
     "export_strict": lambda function, example: exported(function, example, strict=True).module(),
     "export_functional": lambda function, example: (

@@ -75,7 +75,8 @@ def peel_aliases(module: GraphModule, eager: Sequence[Any] | None = None) -> tup
     reshaped = storages(*(node for node in module.graph.nodes if name_of(node) in RESHAPE_IN_PLACE))
     shared |= storages(*(node for node in results if _has_gaps_or_overlap(traced(node)))) - reshaped
     for node in module.graph.nodes:
-        if name_of(node) == "set_" or (name_of(node).startswith("resize_") and storages(node) & shared):
+        repoints = name_of(node) in ("set_", "shallow_copy_data_")
+        if repoints or (name_of(node).startswith("resize_") and storages(node) & shared):
             raise UnsupportedError(f"it gives a tensor other memory, by {name_of(node)} or through `data`")
 
     def base_of(node: Node) -> Node | None:

@@ -17,7 +17,6 @@ import numpy as np
 import torch
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import size_hint
 
 from ..core import arrays
 from ..core.calls import Runner, runners
@@ -129,11 +128,20 @@ def _anchor(runner: Runner, inputs: Sequence[Any]) -> Any:
     return torch.ops.aten.lift_fresh.default(torch.frombuffer(keeper, dtype=torch.uint8))
 
 
+def _hint(number: Any, unknown: int) -> int:
+    """Its value in the example, without a guard. Sizes that depend on data count as `unknown`."""
+    if isinstance(number, int):
+        return number
+    if number.node.hint is not None:
+        return int(number.node.hint)
+    known = number.node.expr.xreplace(number.node.shape_env.backed_var_to_val)
+    return int(known.xreplace(dict.fromkeys(known.free_symbols, unknown)))
+
+
 def _footprint(x: Any) -> Any:
-    sizes, strides = ([size_hint(n, 2) for n in each] for each in (x.shape, x.stride()))
-    return arrays.footprint(
-        (size_hint(x.storage_offset(), 0) + 1) * x.element_size(), x.element_size(), sizes, strides
-    )
+    sizes, strides = ([_hint(n, 2) for n in each] for each in (x.shape, x.stride()))
+    start = (_hint(x.storage_offset(), 0) + 1) * x.element_size()
+    return arrays.footprint(start, x.element_size(), sizes, strides)
 
 
 def _refuse_overlap(runner: Runner, inputs: Sequence[Any], written: Sequence[int]) -> None:

@@ -69,11 +69,15 @@ def short_errors() -> Iterator[None]:
     """PyTorch would also print the graph so far, and log the failure with its own traceback."""
 
     def is_news(record: logging.LogRecord) -> bool:
-        return record.levelno < logging.ERROR
+        return record.levelno < logging.ERROR and not str(record.msg).startswith("Unable to find user code")
 
     loggers = [
         logging.getLogger(f"torch.{name}")
-        for name in ("_subclasses.fake_tensor", "fx.experimental.recording")
+        for name in (
+            "_subclasses.fake_tensor",
+            "fx.experimental.recording",
+            "fx.experimental.symbolic_shapes",
+        )
     ]
     try:
         for logger in loggers:

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <sstream>
 
 #include "kilnrt/convert/complex.h"
 #include "kilnrt/convert/scope.h"
@@ -12,6 +13,14 @@ namespace kilnrt {
 namespace {
 
 using aten::Argument;
+
+// Zeros if the program does not say.
+std::pair<int, int> version_of(const Program& program) {
+  std::pair<int, int> version;
+  char dot = 0;
+  std::istringstream(program.torch_version) >> version.first >> dot >> version.second;
+  return version;
+}
 
 Port::Constant constant_of(const Datum& datum) {
   if (datum.kind == Datum::Kind::none) return {};
@@ -35,7 +44,7 @@ using WeightSet = std::set<const void*>;
 class Attempt {
  public:
   Attempt(const Program& program, const ConvertOptions& options, WeightSet stateful)
-      : conversion{options},
+      : conversion{options, version_of(program)},
         stateful(std::move(stateful)),
         program_(program),
         scope_(conversion, *result.network) {

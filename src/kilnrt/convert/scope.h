@@ -11,6 +11,7 @@ namespace kilnrt {
 // What the scopes of one program share.
 struct Conversion {
   ConvertOptions options;
+  std::pair<int, int> torch_version;  // major and minor, of the PyTorch whose answers are wanted
   std::vector<UnsupportedNode> refused;
   std::set<const aten::Meta*> mistraced = {};
   Memory memory = {};
@@ -29,6 +30,7 @@ class Scope {
 
   // A tensor that owns its memory.
   Datum own(Value value, Layout layout);
+  std::pair<int, int> torch_version() const { return conversion_.torch_version; }
   Memory& memory() const { return conversion_.memory; }
   // Something of the recorded type, to go on with where there is no real value.
   Datum stand_in(const aten::Meta& meta, const std::optional<Layout>& layout = {});

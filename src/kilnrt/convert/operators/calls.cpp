@@ -160,11 +160,19 @@ Datum recorded_size(const Call& c) {
 }
 
 // A collective's function has made the stream wait already.
-Datum wait_tensor(const Call& c) {
-  Value x = c.self();
+Value waited(Value result) {
+  Value x = result;
   while (x.as<op::Slice>()) x = x->inputs[0];  // which only restates its sizes
   refuse_unless(x.as<op::Result>() && x->inputs[0].as<op::Call>(), "its collective runs in PyTorch");
-  return c.self();
+  return result;
+}
+
+Datum wait_tensor(const Call& c) { return waited(c.self()); }
+
+Datum wait_tensors(const Call& c) {
+  Values results = c.tensors("tensors");
+  std::ranges::for_each(results, waited);
+  return results;
 }
 
 }  // namespace
@@ -172,7 +180,8 @@ Datum wait_tensor(const Call& c) {
 Rows calls_converters() {
   return {{"kilnrt::foreign", foreign_call},
           {"kilnrt::recorded_size", recorded_size},
-          {"_c10d_functional::wait_tensor", wait_tensor, always}};
+          {"_c10d_functional::wait_tensor", wait_tensor, always},
+          {"_c10d_functional::wait_tensors", wait_tensors}};
 }
 
 }  // namespace kilnrt

@@ -3,15 +3,28 @@
 
 #include "kilnrt/convert/composite.h"
 #include "kilnrt/convert/layout.h"
+#include "kilnrt/convert/scope.h"
 
 namespace kilnrt {
 namespace {
 
 Datum same(const Call& c) { return c.self(); }
 
+// Past the largest e4m3, PyTorch 2.13 and later stop at that number. Earlier ones give NaN, as Fn::cast does.
+bool saturates(const Call& c, DType dtype) {
+  return dtype == DType::f8e4m3 && c.scope().torch_version() >= std::pair(2, 13);
+}
+
+Value saturated(Value x, DType dtype) {
+  const double largest = facts_of(dtype).largest;
+  return x.dtype() == dtype ? x : cast(minimum(maximum(cast(x, DType::f32), -largest), largest), dtype);
+}
+
 Datum to(const Call& c) {
   c.ignore({"copy"});
-  return cast(c.self(), c.has("other") ? c.tensor("other").dtype() : c.dtype().value_or(c.self().dtype()));
+  const Value x = c.self();
+  const DType dtype = c.has("other") ? c.tensor("other").dtype() : c.dtype().value_or(x.dtype());
+  return saturates(c, dtype) ? saturated(x, dtype) : cast(x, dtype);
 }
 
 // Eager returns the argument itself when it has the type, device and layout asked for.
@@ -38,7 +51,8 @@ Datum literal_tensor(const Call& c) {
 
 Datum copy(const Call& c) {
   const Value x = c.self();
-  Value source = c.operand("src", x.dtype());
+  Value source = saturates(c, x.dtype()) ? saturated(c.operand("src", DType::f32), x.dtype())
+                                         : c.operand("src", x.dtype());
   while (source.rank() > x.rank()) source = squeeze(source, 0);
   return broadcast(source, x.shape());
 }
