@@ -318,13 +318,17 @@ class _CompiledGraph:
             if not module.engines:
                 return None
         variant = _Variant(module, arguments)
-        if not (
-            isinstance(module, FallbackModule) or module.info["random"] or variant.written or variant.state
-        ):
-            self._graph.learn_layouts(inputs)
+        if not variant.state and not (isinstance(module, FallbackModule) and _may_have_effects(program)):
+            self._graph.learn_layouts(inputs, variant.written)
         if not variant.state and (training := training_operators(program)):
             warnings.warn(f"the model is in training mode, for {training}: call model.eval()", stacklevel=1)
         return variant
+
+
+def _may_have_effects(program: Any) -> bool:
+    """Beyond its writes and its random numbers."""
+    targets = [node.target for node in program.graph.nodes if hasattr(node.target, "namespace")]
+    return any(target.namespace != "aten" or target is torch.ops.aten._print.default for target in targets)
 
 
 def _check_settings(settings: dict[str, Any], inputs: Sequence[Any]) -> None:

@@ -262,14 +262,29 @@ def test_errors_stay_errors():
 @pytest.mark.parametrize(
     "function", [lambda x: 2**x, lambda x: nn.functional.pad(x, (1, 1, 1, 1), "reflect")], ids=["pow", "pad"]
 )
-def test_mistraced_strides_do_not_cross_a_graph_break(function):
+@pytest.mark.parametrize(
+    "effect",
+    [lambda x: x, lambda x: x.add_(1), lambda x: x + torch.rand_like(x).floor()],
+    ids=["none", "write", "draw"],
+)
+def test_mistraced_strides_do_not_cross_a_graph_break(function, effect):
     def model(x):
-        y = function(x)
+        y = function(effect(x))
         graph_break()
         y.flatten().add_(1)
         return y
 
     check(model, [(randn(n, 4, 5, 6).contiguous(memory_format=torch.channels_last),) for n in (2, 3, 4)])
+
+
+def test_nor_do_those_of_a_graph_that_partly_falls_back():
+    def model(x):
+        y, values = 2**x, torch.linalg.svdvals(x[0, 0])
+        graph_break()
+        y.flatten().add_(1)
+        return y, values
+
+    check(model, [(randn(2, 4, 5, 6).contiguous(memory_format=torch.channels_last),)], "svd")
 
 
 @pytest.mark.parametrize("change", [torch.Tensor.t_, lambda x: x.add_(1)], ids=["shape", "values"])

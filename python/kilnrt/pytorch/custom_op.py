@@ -22,6 +22,7 @@ from ..core import arrays
 from ..core.calls import Runner, runners
 from ..errors import Error, InputError, UnsupportedError
 from .sizes import output_shapes
+from .split import hint_of
 
 _library = torch.library.Library("kilnrt", "DEF")
 _definition_lock = threading.Lock()
@@ -130,10 +131,8 @@ def _anchor(runner: Runner, inputs: Sequence[Any]) -> Any:
 
 def _hint(number: Any, unknown: int) -> int:
     """Its value in the example, without a guard. Sizes that depend on data count as `unknown`."""
-    if isinstance(number, int):
-        return number
-    if number.node.hint is not None:
-        return int(number.node.hint)
+    if (hint := hint_of(number)) is not None:
+        return hint
     known = number.node.expr.xreplace(number.node.shape_env.backed_var_to_val)
     return int(known.xreplace(dict.fromkeys(known.free_symbols, unknown)))
 

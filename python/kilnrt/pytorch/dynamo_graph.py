@@ -227,15 +227,17 @@ class DynamoGraph:
         self.used = self._traced.keys()
         self._settings = [(node.target, node.args) for node in graph.graph.nodes if _sets_mode(node)]
 
-    def learn_layouts(self, inputs: Sequence[Any]) -> None:
-        """Runs the body, which must write no input, in PyTorch: after some operators, tracing is wrong about
-        the strides that come of a tensor that is not row-major."""
+    def learn_layouts(self, inputs: Sequence[Any], written: Collection[int]) -> None:
+        """Runs the body in PyTorch, without its effects: after some operators, tracing is wrong about the
+        strides that come of a tensor that is not row-major."""
         ends = [*placeholders(self._eager_body), *self._eager_body.graph.output_node().all_input_nodes]
         reshapes = any(name_of(node) in RESHAPE_IN_PLACE for node in self._eager_body.graph.nodes)
         if not reshapes and any(order_of(traced(node)) for node in ends):
+            copies = [x.clone() if index in written else x for index, x in enumerate(inputs)]
+            gpus = {traced(node).device for node in ends if getattr(traced(node), "is_cuda", False)}
             # A bad index is for the engine's own call to report.
-            with contextlib.suppress(IndexError, RuntimeError), modes_restored():
-                self.tail = peel_aliases(self._whole, self._eager_body(*inputs))[1]
+            with contextlib.suppress(IndexError, RuntimeError), modes_restored(), torch.random.fork_rng(gpus):
+                self.tail = peel_aliases(self._whole, self._eager_body(*copies))[1]
 
     def set_modes(self) -> None:
         """Leaves PyTorch's switches, such as the one for gradients, as the graph would have."""
