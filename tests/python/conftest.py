@@ -10,14 +10,17 @@ import torch
 pytest.register_assert_rewrite("harness")
 
 
+def allow_tf32(is_allowed):
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = is_allowed
+
+
 def pytest_configure():
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
     if workers > 1:
         threads = max(1, len(os.sched_getaffinity(0)) // workers)
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))
         torch.set_num_threads(threads)
-    # Float32 must be float32 for the comparisons with eager to be tight.
-    torch.backends.cudnn.allow_tf32 = False
+    allow_tf32(False)
     # Where this package is installed, tracing an einsum fixes its sizes.
     torch.backends.opt_einsum.enabled = False
 
@@ -102,10 +105,8 @@ def prefer(monkeypatch, capfd):
         monkeypatch.setenv("KILNRT_PREFER", text)
         monkeypatch.setenv("KILNRT_LOG_TUNING", "1")
 
-    # monkeypatch would undo these by deleting them, which PyTorch refuses.
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+    allow_tf32(True)
     yield choose
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     assert not chosen or "| preferred" in capfd.readouterr().err
 
 
@@ -125,6 +126,16 @@ def watch_for_tuning(monkeypatch, tmp_path, capfd):
     yield start
     assert not list(sources.iterdir())
     assert capfd.readouterr().err == ""
+
+
+@pytest.fixture(autouse=True)
+def tf32_ends_with_its_test():
+    """Float32 must be float32 for the comparisons with eager to be tight.
+
+    A test just assigns PyTorch's flags: monkeypatch would undo that by deleting them, which PyTorch refuses.
+    """
+    yield
+    allow_tf32(False)
 
 
 @pytest.fixture(autouse=True)

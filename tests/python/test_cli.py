@@ -288,7 +288,7 @@ def test_failures_give_a_status_and_one_line(saved, tmp_path):
 
 
 @pytest.mark.heavy
-def test_resnet50_from_a_plain_export(device, tmp_path, monkeypatch):
+def test_resnet50_from_a_plain_export(device, tmp_path):
     model, inputs = zoo.load("resnet50")
     torch.export.save(torch.export.export(model, inputs), tmp_path / "resnet50.pt2")
     judge = accuracy.Judge(model, inputs)
@@ -301,6 +301,6 @@ def test_resnet50_from_a_plain_export(device, tmp_path, monkeypatch):
     assert judge.error(lambda image: natively(image, "--tf32", "none")) < 1e-4
     if device == "cuda":
         # As in PyTorch, a GPU's convolutions use TF32 by default.
-        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+        torch.backends.cudnn.allow_tf32 = True
         eager_error = judge.error(lambda image: model.cuda()(image.cuda()).cpu())
         assert judge.error(natively) <= accuracy.allowed_error(eager_error, torch.float32)

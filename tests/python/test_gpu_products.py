@@ -12,9 +12,9 @@ from harness import Call, torch_device
 
 
 @pytest.fixture
-def in_terms(prefer, monkeypatch):
+def in_terms(prefer):
     prefer("in terms")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+    torch.backends.cuda.matmul.allow_tf32 = False
     return lambda x, w: kilnrt.compile(Call(F.linear), [x, w])(x, w)
 
 
