@@ -10,8 +10,10 @@ def test_examples(case, device):
 
 import copy
 import os
+import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -118,6 +120,12 @@ def download(load):
         return load()
     except OSError as error:
         pytest.skip(f"the model could not be downloaded: {error}")
+
+
+def snippets(page, language="python"):
+    """The fenced blocks of a page of the manual."""
+    blocks = re.findall(rf"```(?:{language})\n(.*?) *```", (ROOT / page).read_text(), re.DOTALL)
+    return [textwrap.dedent(block) for block in blocks]
 
 
 def run_python(*arguments, **options):

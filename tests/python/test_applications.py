@@ -13,16 +13,13 @@ from torchvision.models import detection
 from torchvision.models.detection import anchor_utils, faster_rcnn, mask_rcnn
 
 import kilnrt
-from harness import ROOT, Call, assert_close, copies_on, run_python, torch_device
+from harness import Call, assert_close, copies_on, run_python, snippets, torch_device
 
 pytestmark = [pytest.mark.filterwarnings("error::kilnrt.FallbackWarning"), pytest.mark.heavy]
 
 
 def recipe(index, **names):
-    exec(
-        re.findall(r"```python\n(.*?)```", (ROOT / "docs/applications.md").read_text(), re.DOTALL)[index],
-        names,
-    )
+    exec(snippets("docs/applications.md")[index], names)
     return names
 
 

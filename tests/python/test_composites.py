@@ -109,6 +109,7 @@ WITH_NANS = torch.tensor([[1, torch.nan, 3, torch.nan], [2, 2, -torch.inf, -torc
 @cases(
     Case("activations", each(*ACTIVATIONS, torch.sigmoid, F.leaky_relu, F.softshrink, F.hardtanh), EXTREMES),
     Case("activations_bfloat16", each(*ACTIVATIONS, F.gelu), randn(64).bfloat16() * 4),
+    Case("softplus", lambda x: F.softplus(x, beta=2), EXTREMES),
     Case("pairs", each(*PAIRWISE), EXTREMES[:, None], EXTREMES),
     Case(
         "bits",

@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import re
 import subprocess
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from torch.export import Dim
 
 import kilnrt
 from custom_ops import opaque
-from harness import PROGRAM, ROOT, Call, assert_close, assert_matches_eager, run_python
+from harness import PROGRAM, ROOT, Call, assert_close, assert_matches_eager, run_python, snippets
 from kilnrt.core import native
 
 NUMBERS = itertools.count()
@@ -51,10 +50,7 @@ int main(int count, char** words) {
 
 def test_the_recipe_in_the_docs_and_its_file_without_python(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs/custom-kernels.md").read_text()
-    (c,), (python,) = (
-        re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL) for language in ("c", "python")
-    )
+    (c,), (python,) = (snippets("docs/custom-kernels.md", language) for language in ("c", "python"))
     Path("square.c").write_text(c + LOADER)
     link = f"-I{ROOT}/src", f"-L{PROGRAM.parent}", f"-Wl,-rpath,{PROGRAM.parent}", "-lkilnrt"
     subprocess.run(["cc", "square.c", "-shared", "-fPIC", "-o", "libsquare.so", *link], check=True)

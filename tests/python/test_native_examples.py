@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import kilnrt
-from harness import ROOT, Call
+from harness import ROOT, Call, snippets
 
 BUILD = (Path(kilnrt.__file__).parent / "lib" / "libkilnrt.so").resolve().parent
 
@@ -58,6 +58,28 @@ def test_the_installed_examples(installed, tmp_path):
     run(installed / "cpp/build/custom_operator", tmp_path / "custom.pt2", tmp_path / "custom.kiln")
     check(run(installed / "c/build/serve", tmp_path / "custom.kiln", "cpu"), model(ones))
     assert "float32[3]" in run(installed / "second place/bin/kilnrt", "inspect", tmp_path / "custom.kiln")
+
+
+def test_the_code_in_the_docs(installed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (project,), (body,) = (snippets("docs/c-and-cpp.md", language) for language in ("cmake", "cpp"))
+    Path("CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.22)\nproject(app CXX)\nadd_executable(app app.cpp)\n"
+        + project.replace("kilnrt::c)", "kilnrt::kilnrt)")
+    )
+    Path("app.cpp").write_text(f"""#include <kilnrt/kilnrt.h>
+#include <iostream>
+int main() {{
+  const float values[] = {{1, 2}};
+  const auto prompt = kilnrt::HostTensor::copy_of(kilnrt::DType::f32, {{2}}, values), token = prompt;
+  {body}
+  std::cout << logits[0].elements<float>()[1];
+}}""")
+    methods = {"prefill": Call(torch.neg), "decode": Call(torch.square)}
+    kilnrt.save(kilnrt.compile(methods, {name: [torch.ones(2)] for name in methods}), "model.kiln")
+    run("cmake", "-S", ".", "-B", "build", f"-DCMAKE_PREFIX_PATH={installed / 'second place'}")
+    run("cmake", "--build", "build")
+    assert run("build/app") == "4"
 
 
 def test_the_library_exports_its_public_names_alone():

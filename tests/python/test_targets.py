@@ -18,7 +18,7 @@ from torch import nn, randn
 from torch.export import Dim
 
 import kilnrt
-from harness import ROOT, Call, assert_close
+from harness import Call, assert_close, snippets
 from kilnrt.tensorrt import build_plan
 from onnx_harness import Session, assert_documented
 from test_cli import Model, answer, command
@@ -240,7 +240,7 @@ def test_weights_above_2_gb_go_to_a_second_file(tmp_path):
 
 
 def test_the_code_in_the_docs(tmp_path, monkeypatch):
-    (block,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tensorrt.md").read_text(), re.DOTALL)
+    (block,) = snippets("docs/tensorrt.md")
     monkeypatch.chdir(tmp_path)
     exec(block, {})
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "model.plan"]

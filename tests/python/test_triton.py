@@ -20,7 +20,7 @@ import kilnrt
 from examples.serving import demo
 from examples.serving.client import infer, stream
 from examples.serving.server import HOME, serving
-from harness import ROOT, Call, assert_close, download
+from harness import ROOT, Call, assert_close, download, snippets
 from test_cli import answer, command
 from tiny_generators import expected, prompts_of, tiny
 
@@ -108,7 +108,7 @@ def served(tmp_path_factory):
     repository, llm = tmp_path_factory.mktemp("triton") / "repository", tiny("llama")
     generator = kilnrt.compile_generator(llm, max_length=64, max_batch=4)
     models = SimpleNamespace(embedder=Embedder(), llm=llm, generator=generator, repository=repository)
-    saving, models.calling = re.findall(r"```python\n(.*?)```", manual(), re.DOTALL)
+    saving, models.calling = snippets("docs/serving.md")
     with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
         patch.chdir(repository.parent)
         write_models(repository, models)
