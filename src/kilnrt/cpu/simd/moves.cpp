@@ -13,10 +13,10 @@ constexpr auto converted = [](auto x) { return convert_to<To>(x); };
 
 template <int digits>
 constexpr auto from_float8 =
-    [](Vector<uint8_t, lanes> x) { return Float8<digits, Floats, Words>::decode(convert_to<uint32_t>(x)); };
+    [](Vector<uint8_t, lanes> x) { return Float8<digits, Floats, Words>::decode(bits_as<Words>(extended(x))); };
 template <int digits>
 constexpr auto to_float8 =
-    [](Floats x) { return convert_to<uint8_t>(Float8<digits, Floats, Words>::encode(x)); };
+    [](Floats x) { return low_bytes(bits_as<Ints>(Float8<digits, Floats, Words>::encode(x))); };
 
 template <typename To, typename From>
 constexpr Primitive conversion = map_vectors<converted<To>, 1, To, From>;

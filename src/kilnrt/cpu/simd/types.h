@@ -33,8 +33,11 @@ KILNRT_INLINE Ints extended(V x) {
 #endif
 }
 
+// GCC would narrow the lanes one by one.
 KILNRT_INLINE Vector<uint8_t, lanes> low_bytes(Ints x) {
-#if KILNRT_VECTOR_BYTES == 32
+#if KILNRT_VECTOR_BYTES == 64
+  return bits_as<Vector<uint8_t, lanes>>(_mm512_maskz_cvtepi32_epi8(-1, bits_as<__m512i>(x)));
+#elif KILNRT_VECTOR_BYTES == 32
   using Bytes = Vector<uint8_t>;
   const auto b = bits_as<Bytes>(x);
   const auto halves =
