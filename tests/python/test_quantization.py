@@ -328,6 +328,22 @@ def test_folding_never_widens_a_weight(case, device):
     assert widest_held(case.check(device)) <= 32 * 4
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=str)
+def test_max_pools_of_levels(dtype, device):
+    def pools(q):
+        info, pool = torch.iinfo(dtype), nn.functional.max_pool2d
+        parameters = (0.5, 0), (0.25, 7), (-0.5, 3), (0.0, 0)
+        images = [pt2e.dequantize_per_tensor(q, *each, info.min, info.max, dtype) for each in parameters]
+        # The last window has only padding.
+        return [(pool(x, 3, 2, 1, ceil_mode=True), pool(x[..., :1], 2, 1, 1, (1, 2))) for x in images]
+
+    q = int8(2, 5, 6, 8).view(dtype)
+    q[0, 0] = torch.iinfo(dtype).min
+    fast = compiled(Call(pools), copies_on(device, q), device)
+    torch.testing.assert_close(copies_on("cpu", fast(copies_on(device, q))), pools(q), rtol=0, atol=0)
+
+
 def test_zero_points_may_stop_being_zero_in_a_refit(device):
     model = Dequantizing(
         lambda w, s: affine.dequantize_affine(w, [1, 64], s, model.zeros, torch.int8), torch.rand(32, 1)

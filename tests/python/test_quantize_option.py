@@ -55,9 +55,16 @@ def test_convolutions_hand_on_int8(device):
     assert calls.count("kilnrt.dequantize.default") == 5
     assert "aten.batch_norm.default" not in calls
     assert program.state_dict["0.weight"].dtype == torch.float32
-    got = kilnrt.compile(program, device=device, require_full_compilation=True)(copies_on(device, x))
+    fast = kilnrt.compile(program, device=device, require_full_compilation=True)
+    got = fast(copies_on(device, x))
     assert distance(got, program.module()(x)) < 5e-3
     assert distance(got, model(x)) < 0.05
+
+
+def test_no_sums_are_stored_where_two_branches_meet():
+    model, x = convolutional()[-2], randn(4, 16, 8, 8)
+    fast = kilnrt.compile(model, [x], quantize="int8", calibration=[[x]])
+    assert [step.epilogue for step in fast.steps if step.kind == "convolution"] == [True] * 3
 
 
 class Tied(nn.Module):

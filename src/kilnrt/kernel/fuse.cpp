@@ -80,17 +80,24 @@ class Fusion {
   }
 
  private:
-  // Earlier steps that made what this one reads, latest first; then those that read it just before.
+  // Earlier steps that made what this one reads, latest first; then those that read it just before. A
+  // quantised operand costs the least to leave in memory, so its maker comes after the others.
   std::vector<int> partners(int time) const {
     std::set<int, std::greater<>> producers;
     std::set<int, std::greater<>> siblings;
+    std::set<int> wide;
     for (const BufferId buffer : reads_of(*timeline_.at(time))) {
       const std::set<int>& writers = timeline_.writers(buffer);
-      if (writers.size() == 1 && *writers.begin() < time) producers.insert(*writers.begin());
+      if (writers.size() == 1 && *writers.begin() < time) {
+        producers.insert(*writers.begin());
+        const DType dtype = buffers_[buffer].type.dtype;
+        if (size_of(dtype) > 1 || dtype == DType::boolean) wide.insert(*writers.begin());
+      }
       const auto self = timeline_.readers(buffer).find(time);
       if (self != timeline_.readers(buffer).begin()) siblings.insert(*std::prev(self));
     }
     std::vector<int> all(producers.begin(), producers.end());
+    std::ranges::stable_partition(all, [&](int maker) { return wide.contains(maker); });
     std::ranges::copy_if(siblings, std::back_inserter(all),
                          [&](int other) { return !producers.contains(other); });
     return all;

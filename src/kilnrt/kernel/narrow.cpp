@@ -1,6 +1,7 @@
 #include "kilnrt/kernel/narrow.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "kilnrt/kernel/expand.h"
@@ -137,6 +138,25 @@ Value convolve_narrow(op::Convolution a, const Type& type, const Values& in, con
                  per_channel(w->scale), in.size() == 3 ? per_channel(in[2]) : Value(), type.dtype);
 }
 
+// A positive scale keeps the order of the levels, so only the largest of a window need be dequantised.
+Value pool_narrow(const op::Pool& a, const Type& type, Value x) {
+  const auto* d = x.as<op::Dequantize>();
+  if (a.kind != op::Pool::Kind::max || !d || d->packed || !is_integer(x->inputs[0].dtype())) return {};
+  const Values& in = x->inputs;
+  const auto scale = literal_of(in[1]);
+  if (!scale || !std::isnormal(scale->as_double()) || scale->as_double() < 0) return {};
+  if (count_of(in[1].shape()) != 1 || (in.size() == 3 && is_float(in[2].dtype()))) return {};
+  // An empty window gives minus infinity, which is no level.
+  for (int i = 1; i <= std::ssize(a.windows); ++i) {
+    const op::Window& w = a.windows.end()[-i];
+    if (w.adaptive || w.dilation != 1 || !provably_at_most(w.before + 1, w.size) ||
+        !provably_at_most((type.shape.end()[-i] - 1) * w.stride - w.before + 1, x.size(-i)))
+      return {};
+  }
+  const Value largest = x.network().add(a, {in[0]}, {in[0].dtype(), type.shape});
+  return dequantize(largest, in[1], in.size() == 3 ? in[2] : Value(), type.dtype);
+}
+
 // Puts a Matmul's dequantised weights in the form that narrow_weights_of looks for.
 Value orient_weights(const Values& in) {
   if (in[1].rank() != 2) return {};
@@ -176,6 +196,7 @@ std::unique_ptr<Network> narrow_products(const Network& network, const Target& t
       return cast(wide[0].network().add(layer.op, wide, {DType::f32, old.shape()}), old.dtype());
     }
     if (const auto* a = old.as<op::Convolution>()) return convolve_narrow(*a, layer.type, in, target);
+    if (const auto* a = old.as<op::Pool>()) return pool_narrow(*a, layer.type, in[0]);
     if (!old.as<op::Matmul>()) return Value();
     if (is_narrow_product(layer))
       return stays_whole(layer, target) ? Value() : multiply_widened(in[0], in[1]);

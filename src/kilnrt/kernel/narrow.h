@@ -5,7 +5,8 @@
 namespace kilnrt::kernel {
 
 // Suits a quantised network to the target. A product of dequantised operands becomes a narrow one where the
-// target has such a step, and a narrow one is widened where it has none. No Quantize is left.
+// target has such a step, and a narrow one is widened where it has none. A max pool takes the levels as they
+// are. No Quantize is left.
 std::unique_ptr<Network> narrow_products(const Network& network, const Target& target);
 
 // The Dequantize, of shape [N, K], whose inputs the step of this Matmul layer is to read; or no value.

@@ -121,6 +121,7 @@ struct Use {
   int count = 0;
   bool reread = false;
   bool at_run_time = false;
+  bool as_levels = false;  // of a Dequantize. Nothing on the way to them is cheaper to store.
 };
 
 }  // namespace
@@ -175,6 +176,7 @@ std::vector<Placement> place(const Network& network, const Target& target) {
       if (is<op::Map>(user) && i > 0 && user->inputs[i - 1]->id == id) continue;
       uses[id].count = std::min(uses[id].count + own.count, 2);
       uses[id].reread |= own.reread || rereads(user, i, target);
+      uses[id].as_levels |= is<op::Dequantize>(user) && i == 0 && is<op::Map>(user->inputs[0]);
       uses[id].at_run_time |= own.at_run_time || !result[user->id].constant;
       const Axes order = is_transparent(user) || is<op::Concat>(user)
                              ? order_behind(user, result[user->id].order)
@@ -204,8 +206,8 @@ std::vector<Placement> place(const Network& network, const Target& target) {
         is<op::Input, op::Constant, op::State, op::Seed, op::Scatter, op::Scan, op::Sort, op::Result>(x) ||
         stays_whole(layer, target) || is_row_reduction(layer) ||
         (is<op::Concat>(x) && std::ssize(layer.inputs) > most_selected_parts);
-    const bool worth_storing = uses[id].count > 1 || uses[id].reread || is<op::Convolution>(x) ||
-                               (result[id].constant && uses[id].at_run_time);
+    const bool worth_storing = uses[id].count > 1 || uses[id].reread || uses[id].as_levels ||
+                               is<op::Convolution>(x) || (result[id].constant && uses[id].at_run_time);
     result[id].stored =
         is_step || inlined[id] > most_inlined_layers || (worth_storing && !trivial[id] && !is_transparent(x));
     // An image that is enlarged an axis at a time should be transposed, if at all, while it is small.

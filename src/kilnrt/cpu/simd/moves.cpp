@@ -12,8 +12,9 @@ template <typename To>
 constexpr auto converted = [](auto x) { return convert_to<To>(x); };
 
 template <int digits>
-constexpr auto from_float8 =
-    [](Vector<uint8_t, lanes> x) { return Float8<digits, Floats, Words>::decode(bits_as<Words>(extended(x))); };
+constexpr auto from_float8 = [](Vector<uint8_t, lanes> x) {
+  return Float8<digits, Floats, Words>::decode(bits_as<Words>(extended(x)));
+};
 template <int digits>
 constexpr auto to_float8 =
     [](Floats x) { return low_bytes(bits_as<Ints>(Float8<digits, Floats, Words>::encode(x))); };

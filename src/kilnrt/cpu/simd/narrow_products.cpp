@@ -10,23 +10,26 @@ using Shorts = Vector<int16_t>;
 constexpr int64_t line = 64;
 KILNRT_INLINE int64_t whole_lines(int64_t bytes) { return (bytes + line - 1) / line * line; }
 
-// Rows end in zeros, up to a whole line. `finish` gets each, and its length in bytes.
-template <auto finish>
+// Rows end in zeros, up to a whole line. `finish` gets each, and its length in bytes. The bits of `Flip` are
+// flipped in every byte.
+template <auto finish, uint8_t Flip = 0>
 void gather(const RowRuns& given) {
+  static_assert(Flip == 0 || vector_bytes == 64);
   const RowRuns runs = given;
   const int64_t run = runs.length * runs.size, padded = whole_lines(run * runs.tap_count);
   for (int64_t row = 0; row < runs.rows; ++row) {
     const char* start = runs.from + (runs.row_offsets ? runs.row_offsets[row] : row * runs.pitch) * runs.size;
     char* const first = runs.to + row * runs.to_pitch;
-    for (int64_t at = padded - line; at >= 0 && at < padded; at += vector_bytes) store(first + at, Bytes{});
+    for (int64_t at = padded - line; at >= 0 && at < padded; at += vector_bytes)
+      store(first + at, splat<Bytes>(Flip));
     char* to = first;
     for (int64_t tap = 0; tap < runs.tap_count; ++tap, to += run) {
       const char* from = start + runs.taps[tap] * runs.size;
       int64_t at = 0;
-      for (; at + vector_bytes <= run; at += vector_bytes) store(to + at, load<Bytes>(from + at));
+      for (; at + vector_bytes <= run; at += vector_bytes) store(to + at, load<Bytes>(from + at) ^ Flip);
       if (at == run) continue;
       if (vector_bytes == 64) {
-        store_first(to + at, load_first<Bytes>(from + at, run - at), run - at);
+        store_first(to + at, load_first<Bytes>(from + at, run - at) ^ Flip, run - at);
       } else {
         __builtin_memcpy(to + at, from + at, run - at);
       }
@@ -98,9 +101,7 @@ struct ByBytes {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // GCC's own copies each sum twice
     return sum;
   }
-  static KILNRT_INLINE void finish(char* row, int64_t size) {
-    for (int64_t at = 0; at < size; at += vector_bytes) store(row + at, load<Bytes>(row + at) ^ 0x80);
-  }
+  static constexpr auto finish = as_it_is;
 };
 
 struct ByPairs {
@@ -112,7 +113,7 @@ struct ByPairs {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
   }
-  static KILNRT_INLINE void finish(char* /*row*/, int64_t /*size*/) {}
+  static constexpr auto finish = as_it_is;
 };
 #endif
 
@@ -196,7 +197,7 @@ template <typename Method>
 constexpr NarrowKernel in_registers = {4 * strip_rows,
                                        Method::passes,
                                        2 * lanes / (Method::passes * Method::passes),
-                                       gather<Method::finish>,
+                                       gather<Method::finish, Method::is_biased ? 0x80 : 0>,
                                        multiply_in_registers<Method>,
                                        nullptr,
                                        nullptr};
