@@ -37,6 +37,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--precision", choices=["float16", "bfloat16"], help="also time an engine built with this precision"
     )
+    parser.add_argument(
+        "--quantize", choices=["fp8", "int8", "int4"], help="also time a quantised engine, and the peers' own"
+    )
     parser.add_argument("--warm", action="store_true", help="use the compilers' usual disk caches")
     parser.add_argument("--json", type=Path, help="write the results to this file")
     options = parser.parse_args()

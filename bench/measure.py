@@ -1,45 +1,19 @@
 """Measures one case: builds each contender, checks kilnrt's answer, and races them."""
 
 import argparse
-import copy
 import os
 import tempfile
 from contextlib import AbstractContextManager
+from pathlib import Path
 from threading import Barrier
 from typing import Any
 
 import torch
 
 import kilnrt
-from bench import accuracy, floor, large, timing, zoo
+from bench import accuracy, floor, large, peers, timing, zoo
 
 Row = dict[str, Any]
-
-
-def torch_compiled(model: torch.nn.Module, inputs: zoo.Inputs) -> tuple[timing.Call, float]:
-    """PyTorch at its best, and the seconds that it took to compile. Its weights are frozen by measure()."""
-    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
-    rank = max((weight.ndim for weight in model.parameters()), default=0)
-    layout = layouts.get(rank, torch.contiguous_format)
-    compiled = torch.compile(copy.deepcopy(model).to(memory_format=layout), dynamic=False)
-    laid_out = [x.contiguous(memory_format=layout) if x.ndim == rank else x for x in inputs]
-
-    def call() -> object:
-        return compiled(*laid_out)
-
-    return call, timing.seconds(call)[1]
-
-
-def in_onnxruntime(program: torch.export.ExportedProgram, inputs: zoo.Inputs, scratch: str) -> timing.Call:
-    import onnxruntime
-
-    path = os.path.join(scratch, "model.onnx")
-    torch.onnx.export(program, (), path, verbose=False)
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
-    feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), inputs, strict=True)}
-    return lambda: session.run(None, feed)
 
 
 def export(model: torch.nn.Module, inputs: zoo.Inputs, dynamic: bool) -> torch.export.ExportedProgram:
@@ -74,13 +48,16 @@ def measure(case: str, options: argparse.Namespace, ready: Barrier, turn: Abstra
             model.to(dtype)
             torch.cuda.empty_cache()  # the other cases need the room
             if "compile" in options.peers:
-                calls["compile"], row["compile_s"] = torch_compiled(model, inputs)
+                calls["compile"], row["compile_s"] = peers.torch_compiled(model, inputs)
+                if options.quantize:
+                    quantized = peers.by_torchao(model, options.quantize)
+                    calls["reduced_compile"] = peers.torch_compiled(quantized, inputs)[0]
         finally:
             ready.wait()
 
         with turn:
-            if "compile" in calls and options.device == "cuda":
-                calls["compile"] = timing.as_cuda_graph(calls["compile"])
+            if options.device == "cuda":
+                calls = {name: timing.as_cuda_graph(call) for name, call in calls.items()}
             program, row["export_s"] = timing.seconds(lambda: export(model, inputs, options.dynamic))
 
             def build_and_call() -> torch.nn.Module:
@@ -94,10 +71,16 @@ def measure(case: str, options: argparse.Namespace, ready: Barrier, turn: Abstra
             row |= floor.work_of(model, inputs)
 
             calls |= {"eager": lambda: model(*inputs), "kilnrt": lambda: engine(*inputs)}
-            if options.precision:
-                reduced = kilnrt.compile(program, precision=options.precision, require_full_compilation=True)
+            if options.precision or options.quantize:
+                settings = {"precision": options.precision, "require_full_compilation": True}
+                if options.quantize:
+                    settings |= {"quantize": options.quantize, "calibration": [inputs]}
+                reduced = kilnrt.compile(program, **settings)
                 row["reduced_error"], calls["reduced"] = judge.error(reduced), lambda: reduced(*inputs)
             if "onnxruntime" in options.peers:
-                calls["onnxruntime"] = in_onnxruntime(program, inputs, scratch)
+                path = Path(scratch, "model.onnx")
+                calls["onnxruntime"] = peers.in_onnxruntime(program, inputs, path)
+                if options.quantize == "int8":
+                    calls["reduced_onnxruntime"] = peers.in_onnxruntime_int8(inputs, path)
             row["us"] = timing.race(calls, options.device)
     return row

@@ -60,6 +60,9 @@ def cells(row: Row, results: Results) -> dict[str, str]:
     if "reduced_error" in row:
         shown["gain from precision"] = f"{speedup(row, 'kilnrt', 'reduced'):.2f}x"
         shown["its error"] = f"{row['reduced_error']:.1e}"
+    for name, (title, _) in CONTENDERS.items():
+        if (peer := f"reduced_{name}") in row["us"]:
+            shown[f"vs {title}, both quantised"] = f"{speedup(row, peer, 'reduced'):.2f}x"
     return shown
 
 

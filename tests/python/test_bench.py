@@ -53,6 +53,10 @@ def test_reports():
     assert "10.0x as quick" in text
     assert "| a | 1 | 100 | 9.00x | 4.00x | 50 | 50% | 25% |" in text
     assert text.count("WRONG") == 1
+    quantized = row("d", 100, True) | {"reduced_error": 0.01}
+    quantized["us"] |= {"reduced": 40, "reduced_compile": 60}
+    shown = report.cells(quantized, results)
+    assert (shown["gain from precision"], shown["vs torch.compile, both quantised"]) == ("2.50x", "1.50x")
     words = list(ElementTree.fromstring(report.chart(results)).itertext())
     assert {"4.00x", "1.00x", "<a> & b, torch 2, float32"} <= set(words)
 
