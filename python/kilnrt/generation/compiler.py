@@ -17,6 +17,7 @@ def compile_generator(
     device: Any = None,
     precision: Any = None,
     quantize: str | None = None,
+    calibration: Any = None,
     **settings: Any,
 ) -> Generator:
     """Compiles a transformers language model, or the one in a folder or on the hub, for generation.
@@ -24,9 +25,9 @@ def compile_generator(
     A request's prompt and new tokens have at most `max_length` together: by default 4,096, or the model's
     limit. `max_batch` requests run at once, in a cache of `cache_tokens`, and others wait. A step takes at
     most `chunk_size` tokens. `device`, `precision`, `quantize` and other settings are compile's.
+    `calibration` for `quantize` is a list of typical prompts, as token ids.
     """
     from ..pytorch.generation import decoder, loading, methods
-    from ..pytorch.quantization.schemes import quantized
 
     sizes = {"max_length": max_length, "max_batch": max_batch, "cache_tokens": cache_tokens}
     for name, size in {**sizes, "chunk_size": chunk_size}.items():
@@ -34,9 +35,11 @@ def compile_generator(
         if not is_default and not (isinstance(size, int) and 0 < size < 2**31):
             raise InputError(f"{name} must be a positive integer, got {size!r}")
     model, device = loading.model_and_device(model, device, precision)
-    wishes = methods.Wishes(max_length, max_batch, cache_tokens, chunk_size, str(device), precision)
+    wishes = methods.Wishes(
+        max_length, max_batch, cache_tokens, chunk_size, str(device), precision, quantize, calibration
+    )
     try:
-        programs = quantized(methods.export_all(model, wishes), quantize, {})
+        programs = methods.export_all(model, wishes)
     except ExportError as error:
         # Its last line is advice for compile's arguments.
         decoder.refuse(model, str(error).rpartition("\n")[0])

@@ -23,7 +23,7 @@ _NAME = "kilnrt_paged"
 #   bias [H, R]          is then added, by the distance from the key to the query
 #   sinks [H]            one more score in each softmax, for no value
 #
-# It gives [T, H, E], worked out in the cache's type. Only an engine runs it: convert/operators/paged.cpp.
+# It gives [T, H, E], worked out in the cache's type. convert/operators/paged.cpp has an engine's form.
 _library = torch.library.Library("kilnrt", "FRAGMENT")
 _library.define(
     "paged_attention(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor lengths, Tensor ends, "
@@ -35,6 +35,29 @@ _library.define(
 @torch.library.register_fake("kilnrt::paged_attention", lib=_library)
 def _result(query: Any, keys: Any, values: Any, *_: Any) -> Any:
     return query.new_empty(*query.shape[:2], values.shape[2])
+
+
+@torch.library.impl("kilnrt::paged_attention", "CompositeExplicitAutograd", lib=_library)
+def _in_pytorch(query: Any, keys: Any, values: Any, table: Any, lengths: Any, ends: Any, *rest: Any) -> Any:
+    """Calibration runs a step this way."""
+    _, page_size, scale, causal, window, softcap, bias, sinks = rest
+    results = []
+    for q, pages, length in zip(query.tensor_split(ends[:-1].tolist()), table, lengths.tolist(), strict=True):
+        positions = torch.arange(length, device=query.device)
+        rows = pages[positions // page_size] * page_size + positions % page_size
+        k, v = (x[rows].float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (keys, values))
+        scores = torch.einsum("thd,shd->hts", q.float(), k) * scale
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        if causal:
+            distances = positions[length - len(q) :, None] - positions
+            if bias is not None:
+                scores += bias[:, distances.clamp(min=0)]
+            scores.masked_fill_((distances < 0) | (distances >= (window or length)), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], 2)
+        results.append(torch.einsum("hts,she->the", scores.softmax(2)[..., :length], v))
+    return torch.cat(results).to(query.dtype)
 
 
 class Mask(NamedTuple):

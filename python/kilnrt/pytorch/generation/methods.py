@@ -11,9 +11,11 @@ import torch
 
 from ...errors import InputError
 from ...generation.generator import SETTINGS_METHOD
+from ..quantization.schemes import quantized
 from ..serializer import with_sizes
 from ..tracing import export
 from .attention import PAGE_SIZE, Call
+from .calibration import checked_prompts, steps_on
 from .decoder import Layer, alone, bias_by_distance, examine, logits_of, refuse, traceable
 from .sampling import SMALL_TOP_K, dimension, export_samplers
 from .start import start_of
@@ -28,6 +30,8 @@ class Wishes(NamedTuple):
     chunk_size: int
     device: str
     precision: Any
+    quantize: str | None
+    calibration: Any
 
 
 class Source(NamedTuple):
@@ -254,6 +258,7 @@ def _example_cache(model: Any, layers: list[Layer], wishes: Wishes, request_page
 @torch.no_grad()
 def export_all(model: Any, wishes: Wishes) -> dict[str, Any]:
     max_length = _max_length(model, wishes.max_length)
+    prompts = None if wishes.calibration is None else checked_prompts(model, wishes.calibration)
     wishes = wishes._replace(chunk_size=max(wishes.chunk_size, wishes.max_batch))
     with traceable(model, max_length):
         source = _source_of(model, max_length)
@@ -268,11 +273,14 @@ def export_all(model: Any, wishes: Wishes) -> dict[str, Any]:
         if source:
             programs["encode"] = _export_encoder(Encode(model, layers), source, cache)
     pages = len(cache[0]) // PAGE_SIZE - 1
+    longest = min(wishes.chunk_size, max_length)
+    steps = None if prompts is None else list(steps_on(prompts, longest, wishes.max_batch, cache))
     # The real cache needs their room.
     for program in programs.values():
         program.example_inputs = None
     del cache
     torch.cuda.empty_cache()
+    programs = quantized(programs, wishes.quantize, {"step": steps})
 
     logits = programs["step"].graph.output_node().args[0][-1].meta["val"]
     numbers = [PAGE_SIZE, pages, max_length, wishes.max_batch, wishes.chunk_size, vocabulary, SMALL_TOP_K]
