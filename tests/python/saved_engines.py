@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
 from torch import nn, randn
 from torch.export import Dim
@@ -148,6 +149,17 @@ class Notebook(nn.Module):
         return (self.pages.sum(0) + x) @ self.weight
 
 
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.matrices = nn.Parameter(randn(3, 8, 8).bfloat16())
+
+    def forward(self, x, ends):
+        ops, levels = torch.ops.quantized_decomposed, (0.25, 3, -128, 127, torch.int8)
+        x = ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *levels), *levels)
+        return torch._grouped_mm(x.bfloat16(), self.matrices, ends)
+
+
 @dataclass
 class Example:
     model: nn.Module
@@ -208,6 +220,8 @@ def examples():
             refused=[(((randn(3, 2), {"bias": randn(2)}), 5, "other"), "other")],
         ),
     )
+    calls = [(randn(n, 8), torch.tensor([1, 1, n], dtype=torch.int32)) for n in (3, 7)]
+    yield "experts", Example(Experts(), calls, ({0: rows}, None))
 
 
 def export(example):

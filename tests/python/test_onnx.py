@@ -17,6 +17,7 @@ import kilnrt
 import test_control_flow as control
 import test_core_families as families
 import test_core_operators as operators
+import test_experts as experts
 from bench import accuracy, zoo
 from harness import Case, assert_close, cases, copies_on, observe
 from kilnrt.tensorrt import build_plan
@@ -169,6 +170,7 @@ NEAR = torch.linspace(-0.99, 9, 300)
         *randn(3, 1, 2, 3, 8),
         tensor([[True, False, True], [False] * 3, [True] * 3]),
     ),
+    Case("experts", experts.Experts(randn(4, 8, 16)), randn(20, 8), tensor([1, 1, 9, 19], dtype=torch.int32)),
     Case("changed_input", lambda x, y: x[1:].add_(y) * 2, randn(3, 2), randn(2)),
 )
 def test_what_tensorrt_has_no_layer_for(case, folder):

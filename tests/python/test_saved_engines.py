@@ -17,6 +17,7 @@ FOLDERS = sorted(path for path in (ROOT / "tests" / "data").glob("version*") if 
 LAYERS = """input constant state literal size iota seed map reshape permute slice broadcast pad concat
     gather scatter reduce scan sort pool softmax normalization matmul convolution attention bind check if
     while result"""
+SINCE_VERSION_2 = "quantize dequantize grouped_matmul"
 FUNCTIONS = """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh
     asinh acosh atanh erf erfc lgamma ceil floor trunc round abs neg bit_not cast bitcast add sub mul div
     rem pow atan2 min max bit_and bit_or bit_xor shl shr eq ne lt le select"""
@@ -115,7 +116,8 @@ def test_weights_stay_tied(path, record):
 def test_the_files_cover_the_format(folder):
     text = "".join(kilnrt.load(path, "cpu").describe("network") for path in folder.glob("*.kiln"))
     assert len(LAYERS.split()) == 30
-    assert set(re.findall(r"%\d+ = (\w+)", text)) >= set(LAYERS.split())
+    layers = LAYERS if folder.name == "version1" else f"{LAYERS} {SINCE_VERSION_2}"
+    assert set(re.findall(r"%\d+ = (\w+)", text)) >= set(layers.split())
     assert set(re.findall(r"= map (\w+)", text)) >= set(FUNCTIONS.split())
     for dtype in DTYPES:
         assert re.search(rf"= constant .*\b{str(dtype).removeprefix('torch.')}\[", text)

@@ -148,11 +148,4 @@ Values repeat_while(const Values& carried, const Values& others,
   return results;
 }
 
-Value segment_numbers(Value starts, const Expr& count) {
-  starts = cast(starts, DType::i64);
-  const Value marks =
-      scatter(full(starts.network(), 0, DType::i64, {count + 1}), {starts}, scalar_like(starts, 1), Fn::add);
-  return slice(scan(Fn::add, marks, 0), 0, 0, count) - 1;
-}
-
 }  // namespace kilnrt

@@ -94,8 +94,6 @@ Values repeat_while(const Values& carried, const Values& others,
                     const std::function<Value(const Values&)>& goes_on,
                     const std::function<Values(const Values&)>& step);
 
-// For each of `count` elements, the number of the last segment that starts at or before it.
-Value segment_numbers(Value starts, const Expr& count);
 // The [2, count] rows and columns of the elements on and above, or on and below, a diagonal.
 Value triangle_indices(Network& network, int64_t rows, int64_t columns, int64_t diagonal, bool upper);
 // Numbers in [0, 1) that are new on every call, and independent of every other draw.

@@ -46,7 +46,8 @@ class CpuBackend : public Backend {
     return {.keeps_whole = keeps_whole,
             .weights_along_k = true,
             .multiplies_narrow = multiplies_narrow,
-            .reads_narrow_weights = reads_narrow_weights};
+            .reads_narrow_weights = reads_narrow_weights,
+            .multiplies_groups = true};
   }
   size_t alignment() const override { return sizeof(double); }
   bool can_read(const Location& location) const override { return location.on_host; }

@@ -7,6 +7,7 @@
 #include "kilnrt/kernel/attention.h"
 #include "kilnrt/kernel/moments.h"
 #include "kilnrt/kernel/transposed.h"
+#include "kilnrt/network/grouped.h"
 #include "kilnrt/network/quantized.h"
 #include "kilnrt/network/rewrite.h"
 
@@ -152,7 +153,9 @@ Value expand_normalization(const op::Normalization& a, Value x) {
 
 bool stays_whole(const Layer& layer, const Target& target) {
   const Value value(&layer);
-  const bool is_product = value.as<op::Matmul>() || value.as<op::Convolution>() || value.as<op::Attention>();
+  const bool is_product = value.as<op::Matmul>() || value.as<op::Convolution>() ||
+                          value.as<op::Attention>() ||
+                          (value.as<op::GroupedMatmul>() && target.multiplies_groups);
   const auto is_empty = [](Value x) { return count_of(x.shape()) == 0; };
   if (!is_product || std::ranges::any_of(layer.inputs, is_empty)) return false;
   return is_narrow_product(layer) ? target.multiplies_narrow && target.multiplies_narrow(layer)
@@ -160,7 +163,7 @@ bool stays_whole(const Layer& layer, const Target& target) {
 }
 
 std::unique_ptr<Network> expand(const Network& network, const Target& target) {
-  // Attention goes first, because it leaves products for the second pass to judge.
+  // Attention and grouped products go first, because they leave products for the second pass to judge.
   const auto first = rewrite(network, [&](Network& /*into*/, const Layer& layer, const Values& inputs) {
     const Value old(&layer);
     if (const auto* a = old.as<op::Attention>(); a && !stays_whole(layer, target))
@@ -176,6 +179,7 @@ std::unique_ptr<Network> expand(const Network& network, const Target& target) {
           transposed_as_plain(*a, inputs, old.shape(), [&](Value y) { return stays_whole(*y, target); });
       if (plain) return plain;
     }
+    if (old.as<op::GroupedMatmul>() && !stays_whole(layer, target)) return expand_grouped_matmul(inputs);
     if (const auto* a = old.as<op::Softmax>()) return expand_softmax(*a, inputs[0]);
     if (const auto* a = old.as<op::Normalization>()) {
       const Value pooled = target.is_memory_bound ? normalize_in_pieces(*a, inputs[0]) : Value();

@@ -234,8 +234,11 @@ class Lowering {
 
   View lower_product(Value x) {
     const Values& in = x->inputs;
-    const Axes order = x.as<op::Matmul>() ? row_major(x.rank()) : channels_last(x.rank());
-    const std::optional<View> bias = in.size() == 3 ? std::optional(dense_operand(in[2], {0})) : std::nullopt;
+    const Axes order = x.as<op::Convolution>() ? channels_last(x.rank()) : row_major(x.rank());
+    const std::optional<View> third =
+        in.size() == 3 ? std::optional(dense_operand(in[2], {0})) : std::nullopt;
+    const bool is_grouped = x.as<op::GroupedMatmul>() != nullptr;
+    const std::optional<View> bias = is_grouped ? std::nullopt : third;
     const View product = allocate(x, order);
     const View result = allocate(x, order);
     Step step{.epilogue = copy_kernel(product, result, order), .name = x->origin->node};
@@ -258,15 +261,19 @@ class Lowering {
     } else {
       const bool is_weight = placements_[in[1]->id].constant || is_dequantized(in[1]);
       const bool along_k = target_.weights_along_k && is_weight;
-      Axes b_order = order;
-      if (along_k) std::swap(b_order[x.rank() - 1], b_order[x.rank() - 2]);
+      const int depth = in[1].rank() - 2;
+      Axes b_order = row_major(depth + 2);
+      if (along_k) std::swap(b_order[depth], b_order[depth + 1]);
       const auto suits_b = [&](const View& b) {
-        return is_matrix(b) && (!along_k || b.sizes[x.rank() - 2] == 1 || b.strides[x.rank() - 2] == 1);
+        return is_matrix(b) && (!along_k || b.sizes[depth] == 1 || b.strides[depth] == 1);
       };
       const bool are_alike = !bias && narrowest_type(in[0]) == narrowest_type(in[1]);
       const DType dtype = are_alike ? narrowest_type(in[0]) : x.dtype();
-      step.work = Matmul{operand(in[0], dtype, order, is_matrix), operand(in[1], dtype, b_order, suits_b),
-                         bias, product};
+      step.work = Matmul{.a = operand(in[0], dtype, order, is_matrix),
+                         .b = operand(in[1], dtype, b_order, suits_b),
+                         .bias = bias,
+                         .out = product,
+                         .group_ends = is_grouped ? third : std::nullopt};
     }
     append(std::move(step), result.buffer);
     return result;

@@ -51,7 +51,8 @@ bool rereads(Value user, size_t i, const Target& target) {
 Axes order_for(Value user, size_t i) {
   const int rank = user->inputs[i].rank();
   if (is<op::Convolution>(user) && i < 2) return channels_last(rank);
-  if ((is<op::Matmul>(user) && i == 0) || is<op::Scan, op::Sort, op::Call>(user)) return row_major(rank);
+  if ((is<op::Matmul, op::GroupedMatmul>(user) && i == 0) || is<op::Scan, op::Sort, op::Call>(user))
+    return row_major(rank);
   return {};
 }
 

@@ -64,11 +64,14 @@ struct Matmul {
   std::optional<View> scale = {}, zero = {}, offset = {};
   bool packed = false;  // `b` is uint8 [K / 2, N] instead, as op::Dequantize describes
 
+  // A GroupedMatmul (Target::multiplies_groups): its dense ends. `b` then has rank 3, and the others rank 2.
+  std::optional<View> group_ends = {};
+
   bool has_narrow_weights() const { return size_of(b.dtype) < size_of(a.dtype); }
 
   static constexpr std::string_view kind = "matmul";
   static auto reads(auto& self) {
-    return std::tie(self.a, self.b, self.bias, self.scale, self.zero, self.offset);
+    return std::tie(self.a, self.b, self.bias, self.scale, self.zero, self.offset, self.group_ends);
   }
   static auto writes(auto& self) { return std::tie(self.out); }
   bool operator==(const Matmul&) const = default;
@@ -218,6 +221,8 @@ struct Target {
   // Whether it takes this step, whose views have no buffers yet. If not, the weights are widened on each
   // call.
   std::function<bool(const Matmul&)> reads_narrow_weights = {};
+  // Whether `keeps_whole` is asked about a GroupedMatmul too. Spelled out, that copies its matrices.
+  bool multiplies_groups = false;
 };
 
 }  // namespace kilnrt::kernel

@@ -291,6 +291,13 @@ Value scan(Fn fn, Value x, int axis) {
   return add_like(op::Scan{fn, wrap_axis(axis, x.rank())}, {x}, x.shape());
 }
 
+Value segment_numbers(Value starts, const Expr& count) {
+  starts = cast(starts, DType::i64);
+  const Value marks =
+      scatter(full(starts.network(), 0, DType::i64, {count + 1}), {starts}, scalar_like(starts, 1), Fn::add);
+  return slice(scan(Fn::add, marks, 0), 0, 0, count) - 1;
+}
+
 Value sort_positions(Value x, int axis, bool descending, const Expr& count) {
   axis = wrap_axis(axis, x.rank());
   Shape shape = x.shape();

@@ -102,6 +102,8 @@ Value reduce(Fn fn, Value x, Axes axes);
 // Of a floating type; summed and divided in its arithmetic type.
 Value mean(Value x, const Axes& axes);
 Value scan(Fn fn, Value x, int axis);
+// For each of `count` elements, the number of the last segment that starts at or before it.
+Value segment_numbers(Value starts, const Expr& count);
 // The first `count` of the positions that sort `axis`.
 Value sort_positions(Value x, int axis, bool descending, const Expr& count);
 // `sizes` are those of the result's pooled axes.

@@ -208,6 +208,12 @@ struct Matmul {
   bool operator==(const Matmul&) const = default;
 };
 
+// (x[R, K], matrices[G, K, N], i64 ends[G]), of a floating type. The rows from ends[g - 1] up to ends[g] are
+// multiplied by matrix g. The ends ascend to at most R, and any rows after the last get unspecified values.
+struct GroupedMatmul {
+  bool operator==(const GroupedMatmul&) const = default;
+};
+
 // (x[N, C, S...], weight[O, C / groups, K...], optional bias[O]), with zeros outside x. The windows
 // are constant. If transposed, the weight is [C, O / groups, K...] and the windows run over the result.
 struct Convolution {
@@ -302,11 +308,12 @@ struct Result {
 
 }  // namespace op
 
-using Op = std::variant<op::Input, op::Constant, op::State, op::Literal, op::Size, op::Iota, op::Seed,
-                        op::Map, op::Reshape, op::Permute, op::Slice, op::Broadcast, op::Pad, op::Concat,
-                        op::Gather, op::Scatter, op::Reduce, op::Scan, op::Sort, op::Pool, op::Softmax,
-                        op::Normalization, op::Matmul, op::Convolution, op::Attention, op::Bind, op::Check,
-                        op::If, op::While, op::Result, op::Quantize, op::Dequantize, op::Call>;
+using Op =
+    std::variant<op::Input, op::Constant, op::State, op::Literal, op::Size, op::Iota, op::Seed, op::Map,
+                 op::Reshape, op::Permute, op::Slice, op::Broadcast, op::Pad, op::Concat, op::Gather,
+                 op::Scatter, op::Reduce, op::Scan, op::Sort, op::Pool, op::Softmax, op::Normalization,
+                 op::Matmul, op::Convolution, op::Attention, op::Bind, op::Check, op::If, op::While,
+                 op::Result, op::Quantize, op::Dequantize, op::Call, op::GroupedMatmul>;
 
 std::string_view name_of(const Op& op);
 

@@ -80,11 +80,11 @@ std::string names_of(const Values& values) {
 
 std::string_view name_of(const Op& op) {
   constexpr std::string_view names[] = {
-      "input",         "constant", "state",       "literal",    "size",      "iota",  "seed",
-      "map",           "reshape",  "permute",     "slice",      "broadcast", "pad",   "concat",
-      "gather",        "scatter",  "reduce",      "scan",       "sort",      "pool",  "softmax",
-      "normalization", "matmul",   "convolution", "attention",  "bind",      "check", "if",
-      "while",         "result",   "quantize",    "dequantize", "call"};
+      "input",         "constant", "state",       "literal",    "size",      "iota",          "seed",
+      "map",           "reshape",  "permute",     "slice",      "broadcast", "pad",           "concat",
+      "gather",        "scatter",  "reduce",      "scan",       "sort",      "pool",          "softmax",
+      "normalization", "matmul",   "convolution", "attention",  "bind",      "check",         "if",
+      "while",         "result",   "quantize",    "dequantize", "call",      "grouped_matmul"};
   static_assert(std::size(names) == std::variant_size_v<Op>);
   return names[op.index()];
 }

@@ -305,6 +305,17 @@ class Verifier {
     bias(shape_.back());
   }
 
+  void check(const op::GroupedMatmul& /*a*/) const {
+    inputs(3, 3);
+    own_type(0, 2);
+    expect(is_float(dtype_) && size_of(dtype_) > 1 && in_[2].dtype() == DType::i64, "a dtype is wrong");
+    expect(rank() == 2 && in_[1].rank() == 3, "a rank is wrong");
+    same(in_[0].shape(), {shape_[0], in_[1].size(1)});
+    same(in_[2].shape(), {in_[1].size(0)});
+    same({in_[1].size(2)}, {shape_[1]});
+    expect(provably_less(0, in_[1].size(0)), "there may be no group");
+  }
+
   void check(const op::Convolution& a) const {
     product_types();
     const Value x = in_[0];

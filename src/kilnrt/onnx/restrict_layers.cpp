@@ -4,6 +4,7 @@
 
 #include "kilnrt/base/error.h"
 #include "kilnrt/kernel/expand.h"
+#include "kilnrt/network/grouped.h"
 #include "kilnrt/network/quantized.h"
 #include "kilnrt/network/rewrite.h"
 #include "kilnrt/onnx/quantization.h"
@@ -207,7 +208,11 @@ Value restrict_edges(Network& into, const Layer& layer, const Values& in) {
 }
 
 std::unique_ptr<Network> restrict_network(const Network& network) {
-  std::unique_ptr<Network> result = rewrite(network, restrict_layer);
+  // What stands for a grouped product has to be restricted in turn.
+  const auto ungrouped = rewrite(network, [](Network& /*into*/, const Layer& layer, const Values& in) {
+    return Value(&layer).as<op::GroupedMatmul>() ? expand_grouped_matmul(in) : Value();
+  });
+  std::unique_ptr<Network> result = rewrite(*ungrouped, restrict_layer);
   for (const auto rule : {restrict_edges, restrict_types, restrict_functions}) {
     result = passes::simplify(*rewrite(*result, rule));
   }

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "kilnrt/convert/composite.h"
+#include "kilnrt/network/grouped.h"
 
 namespace kilnrt {
 namespace {
@@ -204,31 +205,12 @@ Converter added_product(const char* equation, bool by_blas = true) {
   };
 }
 
-// Consecutive groups of rows, each times its own matrix, as in a mixture of experts. The groups' sizes
-// depend on the data, so they are cut into blocks of one size, whose number has a bound that does not.
 Datum grouped_product(const Call& c) {
-  const Value x = c.self(), matrices = c.tensor_at(1);
+  const Value x = c.self(), matrices = c.tensor_at(1), ends = c.tensor("offs");
   refuse_unless(x.rank() == 2 && matrices.rank() == 3,
                 "only a matrix times a stack of matrices is supported");
-  const Expr rows = x.size(0), groups = matrices.size(0);
-  const Value ends = cast(c.tensor("offs"), DType::i64), starts = shifted(ends, 0, 1, 0);
-  const Value row = iota(c.network(), rows), group = segment_numbers(starts, rows);
-  const Value in_a_group = lt(row, pick(ends, 0, groups - 1));
-  const auto finish = [&](Value y) { return cast(select(unsqueeze(in_a_group, 1), y, 0), x.dtype()); };
-  // With few rows, each reads its matrix in place.
-  if (provably_at_most(rows, groups))
-    return finish(sum_over(unsqueeze(widen(x), 2) * widen(take(matrices, 0, group)), 1));
-
-  const Expr height = max(ceildiv(rows, groups), 1), blocks = min(rows, 2 * groups);
-  const Value step = size_like(row, height), block_counts = (ends - starts + step - 1) / step;
-  const Value first_blocks = scan(Fn::add, block_counts, 0) - block_counts;
-  // Where a row lies once each group is padded to whole blocks, less where it lies now.
-  const Value gaps = first_blocks * step - starts, owner = segment_numbers(first_blocks, blocks);
-  const Value source =
-      reshape(iota(c.network(), blocks * height), {blocks, height}) - unsqueeze(take(gaps, 0, owner), 1);
-  const Value y = matmul(take(x, 0, minimum(source, size_like(row, rows - 1))), take(matrices, 0, owner));
-  return finish(
-      take(reshape(y, {blocks * height, y.size(2)}), 0, select(in_a_group, row + take(gaps, 0, group), 0)));
+  refuse_unless(provably_less(0, matrices.size(0)), "the stack may be empty");
+  return select(unsqueeze(is_in_a_group(ends, x.size(0)), 1), grouped_matmul(x, matrices, ends), 0);
 }
 
 Datum kronecker(const Call& c) {

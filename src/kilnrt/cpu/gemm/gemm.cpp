@@ -1,5 +1,7 @@
 #include "kilnrt/cpu/gemm/gemm.h"
 
+#include "kilnrt/cpu/gemm/row_blocks.h"
+
 namespace kilnrt::cpu {
 namespace {
 
@@ -14,15 +16,21 @@ class GemmOperation : public Operation {
       : gemm_(std::move(gemm)), b_(gemm_.b, pipeline), output_(std::move(output)) {
     cut_slices();
     cut_tasks(pipeline.threads);
+    const int64_t most_rows = divide_up(gemm_.rows, blocks_);
+    if (gemm_.group_ends) groups_.emplace(pipeline, gemm_, most_rows);
     reserve(needs.per_thread, output_.scratch_size());
-    block_at_ = reserve(needs.per_thread, output_.block_size(divide_up(gemm_.rows, blocks_)));
+    block_at_ = reserve(needs.per_thread, output_.block_size(most_rows));
     b_at_ = reserve(needs.per_thread, b_.scratch_size(slices_[0].tap_count * slices_[0].depth));
   }
 
   void run(const Context& context) override {
-    const int64_t count = std::ssize(gemm_.batches) * blocks_ * panels_;
+    const auto listed = groups_ ? groups_->cut(context) : std::span<const RowBlock>();
+    const int64_t count = (groups_ ? std::ssize(listed) : std::ssize(gemm_.batches) * blocks_) * panels_;
+    const auto task_at = [&](int64_t i) {
+      return groups_ ? Task{listed[i / panels_], i % panels_ * simd_.panel} : task(i);
+    };
     parallel_for(threads_, count, [&](int64_t i, int thread) {
-      run_task(context, context.scratch_of(thread), task(i), task(std::min(i + 1, count - 1)));
+      run_task(context, context.scratch_of(thread), task_at(i), task_at(std::min(i + 1, count - 1)));
     });
   }
 
@@ -34,15 +42,19 @@ class GemmOperation : public Operation {
     int64_t b_row;
   };
 
-  struct Task {
-    int64_t batch, block, column;
+  struct Task : RowBlock {
+    int64_t column;
   };
+
+  bool are_few(int64_t rows) const {
+    return b_.is_narrow() && rows <= few_rows && gemm_.taps.size() == 1 && gemm_.taps[0] == 0;
+  }
 
   void cut_slices() {
     const int64_t taps = std::ssize(gemm_.taps), depth = gemm_.b.depth() / taps;
     // Weights that are widened for a short block had better stay in the first-level cache.
-    const int64_t deepest =
-        b_.is_narrow() && !has_few_rows_ && gemm_.rows <= 48 ? 4096 / simd_.panel : slice_depth;
+    const int64_t rows = gemm_.typical_rows();
+    const int64_t deepest = b_.is_narrow() && !are_few(rows) && rows <= 48 ? 4096 / simd_.panel : slice_depth;
     const auto even_step = [](int64_t total, int64_t most) {
       return divide_up(total, divide_up(total, most));
     };
@@ -61,10 +73,11 @@ class GemmOperation : public Operation {
     const Matrix& matrix = b_.matrix();
     const int64_t rows = gemm_.rows, batches = std::ssize(gemm_.batches);
     const auto elements = static_cast<double>(batches * matrix.columns * (matrix.depth + 8));
-    threads_ = team_for(elements * static_cast<double>(rows + 8) / (2.0 * simd_.lanes), threads);
+    threads_ =
+        team_for(elements * static_cast<double>(gemm_.typical_rows() + 8) / (2.0 * simd_.lanes), threads);
     panels_ = divide_up(matrix.columns, simd_.panel);
     // Threads share the smaller operand and divide the larger.
-    panel_major_ = matrix.columns * std::ssize(gemm_.taps) > rows;
+    panel_major_ = gemm_.group_ends || matrix.columns * std::ssize(gemm_.taps) > rows;
     batches_share_rows_ =
         !panel_major_ && batches > 1 && gemm_.batches[1].row == 0 && batches * packed_size(matrix) <= 1 << 19;
     streams_a_ = !panel_major_ && packed_size(matrix) <= 1 << 19;
@@ -78,13 +91,17 @@ class GemmOperation : public Operation {
   }
 
   Task task(int64_t number) const {
+    const auto make = [&](int64_t batch, int64_t block, int64_t panel) {
+      const int64_t first = gemm_.rows * block / blocks_;
+      return Task{{batch, first, gemm_.rows * (block + 1) / blocks_ - first}, panel * simd_.panel};
+    };
     if (batches_share_rows_) {
       const int64_t batches = std::ssize(gemm_.batches);
-      return {number / panels_ % batches, number / panels_ / batches, number % panels_ * simd_.panel};
+      return make(number / panels_ % batches, number / panels_ / batches, number % panels_);
     }
     const int64_t batch = number / (blocks_ * panels_), within = number % (blocks_ * panels_);
-    if (panel_major_) return {batch, within % blocks_, within / blocks_ * simd_.panel};
-    return {batch, within / panels_, within % panels_ * simd_.panel};
+    if (panel_major_) return make(batch, within % blocks_, within / blocks_);
+    return make(batch, within / panels_, within % panels_);
   }
 
   static Panels::Part part_of(const Task& task, const Slice& slice) {
@@ -93,26 +110,26 @@ class GemmOperation : public Operation {
 
   // The share of the next block's rows that is fetched during this slice of this task.
   std::span<const char> next_rows(const float* a, const Task& task, int64_t slice) const {
-    if (task.block + 1 == blocks_) return {};
-    const auto start_of = [&](int64_t block) {
-      const int64_t row = std::min(gemm_.rows * block / blocks_, gemm_.rows - 1);
+    if (task.first + task.rows == gemm_.rows) return {};
+    const auto start_of = [&](int64_t blocks_on) {
+      const int64_t row = std::min(task.first + blocks_on * task.rows, gemm_.rows - 1);
       return gemm_.taps.back() + gemm_.offset_of(row);
     };
-    const int64_t start = start_of(task.block + 1), slices = std::ssize(slices_);
-    const int64_t share = std::max<int64_t>(start_of(task.block + 2) - start, 0) / (panels_ * slices);
+    const int64_t start = start_of(1), slices = std::ssize(slices_);
+    const int64_t share = std::max<int64_t>(start_of(2) - start, 0) / (panels_ * slices);
     const float* from = a + start + (task.column / simd_.panel * slices + slice) * share;
     return {reinterpret_cast<const char*>(from), share * sizeof(float)};
   }
 
   void run_task(const Context& context, char* scratch, const Task& task, const Task& next) const {
     const Gemm::Batch& batch = gemm_.batches[task.batch];
-    const int64_t first = gemm_.rows * task.block / blocks_;
+    const int64_t first = task.first;
     const int64_t row = batch.row + first, column = batch.column + task.column;
     const auto* a = reinterpret_cast<const float*>(context.address_of(gemm_.a)) + batch.a_offset;
     const Sink sink = output_.sink(context, scratch + block_at_, row, column);
 
     Block block = {.a_pitch = gemm_.a_pitch};
-    block.rows = gemm_.rows * (task.block + 1) / blocks_ - first;
+    block.rows = task.rows;
     block.columns = b_.columns_from(task.column);
     if (!gemm_.row_offsets.empty()) block.row_offsets = &gemm_.row_offsets[first];
     for (size_t i = 0; i < slices_.size(); ++i) {
@@ -125,7 +142,7 @@ class GemmOperation : public Operation {
       block.depth = slice.depth;
       block.sink = is_last ? sink : Sink{sink.c, sink.pitch};
       block.sink.accumulates = i > 0;
-      if (has_few_rows_ && block.columns == simd_.panel) {
+      if (are_few(task.rows) && block.columns == simd_.panel) {
         simd_.multiply_few(block, b_.narrow_part(context, scratch + b_at_, part_of(task, slice)));
         continue;
       }
@@ -145,7 +162,7 @@ class GemmOperation : public Operation {
   Panels b_;
   Output output_;
 
-  const bool has_few_rows_ = b_.is_narrow() && gemm_.rows <= few_rows && gemm_.taps == Sizes{0};
+  std::optional<GroupBlocks> groups_;
   std::vector<Slice> slices_;
   int threads_ = 1;
   int64_t blocks_ = 0, panels_ = 0;

@@ -21,7 +21,10 @@ struct Gemm {
   Sizes taps = {0};
   RightOperand b;
   std::vector<Batch> batches = {};  // one for each of b.offsets
+  // As in kernel::Matmul. The batches then share out the rows, rather than each having them all.
+  std::optional<kernel::View> group_ends = {};
 
+  int64_t typical_rows() const { return group_ends ? divide_up(rows, std::ssize(batches)) : rows; }
   int64_t offset_of(int64_t row) const { return row_offsets.empty() ? row * a_pitch : row_offsets[row]; }
 };
 

@@ -35,7 +35,7 @@ DType left_type(const kernel::Matmul& step, const RightOperand& b) {
 }  // namespace
 
 std::optional<RightOperand> fixed_operand(const kernel::Matmul& step) {
-  const std::optional<View> b = shared_matrix(step.b);
+  const std::optional<View> b = step.group_ends ? step.b : shared_matrix(step.b);
   return b && is_static(*b) ? std::optional(operand_of(step, *b)) : std::nullopt;
 }
 
@@ -45,8 +45,8 @@ bool pack_matmul(Weights& weights, const kernel::Matmul& step) {
 }
 
 void add_matmul(Pipeline& pipeline, const kernel::Matmul& step, Output output) {
-  const std::optional<View> shared = shared_matrix(step.b);
-  Gemm gemm = {.b = operand_of(step, shared.value_or(step.b))};
+  const std::optional<View> shared = step.group_ends ? std::nullopt : shared_matrix(step.b);
+  Gemm gemm = {.b = operand_of(step, shared.value_or(step.b)), .group_ends = step.group_ends};
   const DType dtype = left_type(step, gemm.b);
   const bool fits = step.a.dtype == dtype && (step.a.strides.back() == 1 || step.a.sizes.back() == 1);
   gemm.a = fits ? step.a : pipeline.copy(step.a, dtype);
@@ -64,6 +64,7 @@ void add_matmul(Pipeline& pipeline, const kernel::Matmul& step, Output output) {
   for (const int64_t offset : offsets_of(sizes, strides)) {
     gemm.batches.push_back({offset, std::ssize(gemm.batches) * gemm.rows, 0});
   }
+  if (step.group_ends) gemm.batches.resize(gemm.b.offsets.size());
   if (step.bias) output.add_bias(pipeline.widened(*step.bias));
   add_gemm(pipeline, std::move(gemm), std::move(output));
 }

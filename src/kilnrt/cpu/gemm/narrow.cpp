@@ -2,7 +2,7 @@
 // them, and multiplies that by panel after panel. Sums stay in registers over the whole depth.
 #include <utility>
 
-#include "kilnrt/cpu/gemm/gemm.h"
+#include "kilnrt/cpu/gemm/row_blocks.h"
 
 namespace kilnrt::cpu {
 namespace {
@@ -13,6 +13,7 @@ class NarrowGemmOperation : public Operation {
   NarrowGemmOperation(Pipeline& pipeline, Gemm gemm, Output output)
       : gemm_(std::move(gemm)), b_(gemm_.b, pipeline), output_(std::move(output)) {
     cut_tasks(pipeline.threads);
+    if (gemm_.group_ends) groups_.emplace(pipeline, gemm_, block_rows_);
     reserve(needs.per_thread, output_.scratch_size());
     sums_at_ = reserve(needs.per_thread, kernel_.strip * panel_ * sizeof(float));
     notes_at_ = reserve(needs.per_thread, narrow_notes_size);
@@ -22,13 +23,15 @@ class NarrowGemmOperation : public Operation {
   }
 
   void run(const Context& context) override {
-    in_parallel(threads_, std::ssize(gemm_.batches) * blocks_ * panels_, [&](Worker& worker) {
+    const auto listed = groups_ ? groups_->cut(context) : std::span<const RowBlock>();
+    const int64_t blocks = groups_ ? std::ssize(listed) : std::ssize(gemm_.batches) * blocks_;
+    in_parallel(threads_, blocks * panels_, [&](Worker& worker) {
       char* scratch = context.scratch_of(worker.number);
       const NarrowKernelInUse in_use(kernel_);
       int64_t gathered = -1;
       worker.each([&](int64_t i) {
         const int64_t block = i / panels_;
-        const Task task = {block / blocks_, block % blocks_ * block_rows_, i % panels_ * panel_};
+        const Task task = {groups_ ? listed[block] : even_block(block), i % panels_ * panel_};
         if (std::exchange(gathered, block) != block) gather(context, scratch, task);
         multiply(context, scratch, task);
       });
@@ -38,8 +41,8 @@ class NarrowGemmOperation : public Operation {
  private:
   static constexpr int64_t widened_depth = 64;
 
-  struct Task {
-    int64_t batch, row, column;
+  struct Task : RowBlock {
+    int64_t column;
   };
 
   // Taller blocks read the weights less often, but threads that share a block each gather it.
@@ -49,7 +52,7 @@ class NarrowGemmOperation : public Operation {
         static_cast<double>(units_ * panel_) / kernel_.rate + static_cast<double>(panel_) / 2;
     const double weight_cycles = static_cast<double>(panel_size) / (streams_a_ && !b_.is_narrow() ? 32 : 8);
     threads_ = team_for(static_cast<double>(batches * panels_) *
-                            (static_cast<double>(gemm_.rows) * row_cycles + weight_cycles),
+                            (static_cast<double>(gemm_.typical_rows()) * row_cycles + weight_cycles),
                         threads);
     const int64_t step = kernel_.strip / 2, most = std::clamp<int64_t>((1 << 19) / pitch_, 2 * step, 256);
     double least = 0;
@@ -67,20 +70,23 @@ class NarrowGemmOperation : public Operation {
     blocks_ = divide_up(gemm_.rows, block_rows_);
   }
 
-  int64_t rows_from(int64_t row) const { return std::min(block_rows_, gemm_.rows - row); }
+  RowBlock even_block(int64_t number) const {
+    const int64_t first = number % blocks_ * block_rows_;
+    return {number / blocks_, first, std::min(block_rows_, gemm_.rows - first)};
+  }
   const char* a_of(const Context& context, const Task& task) const {
     return context.address_of(gemm_.a) + gemm_.batches[task.batch].a_offset * size_;
   }
 
   void gather(const Context& context, char* scratch, const Task& task) const {
-    kernel_.gather({.from = a_of(context, task) + task.row * gemm_.a_pitch * size_,
+    kernel_.gather({.from = a_of(context, task) + task.first * gemm_.a_pitch * size_,
                     .size = size_,
-                    .row_offsets = gemm_.row_offsets.empty() ? nullptr : &gemm_.row_offsets[task.row],
+                    .row_offsets = gemm_.row_offsets.empty() ? nullptr : &gemm_.row_offsets[task.first],
                     .pitch = gemm_.a_pitch,
                     .taps = gemm_.taps.data(),
                     .tap_count = std::ssize(gemm_.taps),
                     .length = depth_ / std::ssize(gemm_.taps),
-                    .rows = rows_from(task.row),
+                    .rows = task.rows,
                     .to = scratch + rows_at_,
                     .to_pitch = pitch_});
   }
@@ -104,7 +110,7 @@ class NarrowGemmOperation : public Operation {
     if (!streams_a_)
       return b_.packed_part(context, {task.batch, (task.column / panel_ + 1) % panels_ * panel_, 0, depth_});
     const auto start_of = [&](int64_t block) {
-      return gemm_.taps.back() + gemm_.offset_of(std::min(task.row + block * block_rows_, gemm_.rows - 1));
+      return gemm_.taps.back() + gemm_.offset_of(std::min(task.first + block * block_rows_, gemm_.rows - 1));
     };
     const int64_t share = std::max<int64_t>(start_of(2) - start_of(1), 0) * size_ / panels_;
     return {a_of(context, task) + start_of(1) * size_ + task.column / panel_ * share,
@@ -112,7 +118,7 @@ class NarrowGemmOperation : public Operation {
   }
 
   void multiply(const Context& context, char* scratch, const Task& task) const {
-    const int64_t rows = rows_from(task.row), strips = divide_up(rows, kernel_.strip);
+    const int64_t rows = task.rows, strips = divide_up(rows, kernel_.strip);
     const std::span<const char> upcoming = upcoming_after(context, task);
     NarrowBlock block = {.a_pitch = pitch_,
                          .b = panel_of(context, scratch, task),
@@ -130,7 +136,7 @@ class NarrowGemmOperation : public Operation {
       block.is_new = strip == 0;
       block.upcoming = upcoming.empty() ? block.a : upcoming.data() + strip * block.upcoming_size;
       kernel_.multiply(block);
-      const int64_t row = batch.row + task.row + first, column = batch.column + task.column;
+      const int64_t row = batch.row + task.first + first, column = batch.column + task.column;
       const bool is_last = task.column + panel_ >= b_.matrix().columns;
       output_.drain(context, scratch, scratch + sums_at_,
                     {{row, column}, {row + block.rows, column + block.columns}},
@@ -147,7 +153,9 @@ class NarrowGemmOperation : public Operation {
   // Of gathered rows. An odd number of lines spreads them over the sets of the cache.
   const int64_t pitch_ = (divide_up(units_ * 4, cache_line) * kernel_.expansion | 1) * cache_line;
   const int64_t panels_ = divide_up(b_.matrix().columns, panel_);
-  const bool streams_a_ = packed_size(b_.matrix()) <= 1 << 18;  // as the weights stay in the cache
+  const bool streams_a_ =
+      !gemm_.group_ends && packed_size(b_.matrix()) <= 1 << 18;  // as the weights stay in the cache
+  std::optional<GroupBlocks> groups_;
   int threads_ = 1;
   int64_t block_rows_ = 0, blocks_ = 0;
   int64_t sums_at_, notes_at_, rows_at_, b_at_, pairs_at_;  // in scratch memory

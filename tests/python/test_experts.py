@@ -1,0 +1,94 @@
+"""Groups of rows, each times its own matrix. Small whole numbers make every sum exact."""
+
+import itertools
+import random
+
+import pytest
+import torch
+import transformers.integrations.moe  # noqa: F401  Its operator takes every float type and size.
+from torch import nn
+from torch.export import Dim
+
+import kilnrt
+from harness import Call, assert_close, copies_on, torch_device
+
+grouped = torch.ops.transformers.grouped_mm_fallback
+
+
+def numbers(dtype, *shape):
+    return torch.randint(-1, 2, shape).to(dtype)
+
+
+class Experts(nn.Module):
+    def __init__(self, matrices):
+        super().__init__()
+        self.matrices = nn.Parameter(matrices)
+        self.eval()
+
+    def forward(self, x, ends):
+        return grouped(x, self.matrices, ends).relu() + 1
+
+
+def cuts(draw, rows, groups):
+    """Some groups are empty, and in half the draws some rows are in none."""
+    places = [draw.randint(0, rows) for _ in range(draw.randint(1, groups))]
+    ends = sorted(draw.choices(places, k=groups))
+    return torch.tensor([*ends[:-1], draw.choice([ends[-1], rows])], dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("seed", "dtype"),
+    itertools.product(range(4), [torch.float32, torch.bfloat16, torch.float16]),
+    ids=str,
+)
+def test_any_groups(seed, dtype, device):
+    draw = random.Random(f"{seed}{dtype}")
+    groups, depth, columns = draw.choice([1, 3, 9]), draw.choice([5, 64, 601]), draw.choice([7, 64, 130])
+    matrices = numbers(dtype, groups, depth, columns)
+    model = Experts(matrices.mT.contiguous().mT if seed % 2 else matrices)
+    calls = [(numbers(dtype, rows, depth), cuts(draw, rows, groups)) for rows in (6, 2, 31, 700)]
+    want = [model(*call) for call in calls]
+    weights = {"matrices": model.matrices} if seed >= 2 else {}  # as an input, they are not packed ahead
+    subject = Call(lambda *call: torch.func.functional_call(model, call[2], call[:2])) if weights else model
+    extra = [weights] if weights else []
+    shapes = ({0: Dim.DYNAMIC(max=700)}, None, *({"matrices": None} for _ in extra))
+    fast = kilnrt.compile(
+        subject.to(torch_device(device)),
+        copies_on(device, [*calls[0], *extra]),
+        dynamic_shapes=(shapes,) if weights else shapes,
+        device=device,
+        require_full_compilation=True,
+    )
+    for call, right in zip(calls, want, strict=True):
+        torch.testing.assert_close(fast(*copies_on(device, [*call, *extra])).cpu(), right, rtol=0, atol=0)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("rows", [3, 40])
+def test_an_expert_with_nan_spoils_only_its_own_rows(rows, device):
+    model, x = Experts(numbers(torch.float32, 4, 8, 16)), numbers(torch.float32, rows, 8)
+    model.matrices[1::2] = torch.nan
+    ends = torch.tensor([1, 1, rows - 1, rows - 1], dtype=torch.int32)
+    want = model(x, ends)
+    assert want.isfinite().all()
+    inputs = copies_on(device, [x, ends])
+    assert_close(kilnrt.compile(model.to(torch_device(device)), inputs, device=device)(*inputs), want)
+
+
+@pytest.mark.parametrize("precision", [None, "bfloat16"])
+def test_the_cpu_reads_the_experts_in_place_and_holds_them_once(precision, tmp_path):
+    model, x = Experts(numbers(torch.float32, 8, 64, 96).mT), numbers(torch.float32, 20, 96)
+    ends = torch.arange(6, 22, 2, dtype=torch.int32)
+    fast = kilnrt.compile(model, [x, ends], device="cpu", precision=precision)
+    assert fast.info["memory"]["arena"] < model.matrices[0].nbytes
+    assert fast.info["memory"]["weights"] == model.matrices.nbytes // (2 if precision else 1)
+    model.matrices.neg_()
+    kilnrt.refit(fast, model.state_dict())
+    kilnrt.save(fast, tmp_path / "m.kiln")
+    assert_close(kilnrt.load(tmp_path / "m.kiln")(x, ends), model(x, ends))
+
+
+def test_ends_out_of_range_stay_within_the_rows_on_the_cpu():
+    model, x = Experts(numbers(torch.float32, 3, 8, 16)), numbers(torch.float32, 9, 8)
+    fast = kilnrt.compile(model, [x, torch.tensor([1, 2, 9])], device="cpu")
+    assert_close(fast(x, torch.tensor([-5, 2**40, 2**62])), model(x, torch.tensor([0, 9, 9])))
