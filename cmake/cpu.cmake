@@ -1,7 +1,7 @@
 # The CPU back end's inner loops. They round as written, and their integers wrap around.
 file(GLOB simd_sources CONFIGURE_DEPENDS src/kilnrt/cpu/simd/*.cpp)
 set(hot_sources scan_sort.cpp tile/interpreter.cpp tile/memory.cpp convolution/winograd.cpp
-                convolution/transposed.cpp gemm/narrow.cpp threads/team.cpp)
+                convolution/transposed.cpp gemm/narrow.cpp attention/one_query.cpp threads/team.cpp)
 list(TRANSFORM hot_sources PREPEND src/kilnrt/cpu/)
 set_source_files_properties(${simd_sources} ${hot_sources} PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS
                             "-O2;-ffp-contract=off;-fwrapv;-fno-math-errno;-Wno-psabi")

@@ -43,6 +43,5 @@ def compile_generator(
     except ExportError as error:
         # Its last line is advice for compile's arguments.
         decoder.refuse(model, str(error).rpartition("\n")[0])
-    if wishes.device != "cpu":
-        programs["decode"] = methods.decode_method(programs["step"])
+    programs["decode"] = methods.decode_method(programs["step"])
     return Generator(compiler.compile(programs, device=device, precision=precision, **settings).engine)

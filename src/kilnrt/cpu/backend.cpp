@@ -47,7 +47,8 @@ class CpuBackend : public Backend {
             .weights_along_k = true,
             .multiplies_narrow = multiplies_narrow,
             .reads_narrow_weights = reads_narrow_weights,
-            .multiplies_groups = true};
+            .multiplies_groups = true,
+            .gathers_keys = true};
   }
   size_t alignment() const override { return sizeof(double); }
   bool can_read(const Location& location) const override { return location.on_host; }

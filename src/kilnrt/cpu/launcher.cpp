@@ -3,6 +3,7 @@
 #include <chrono>
 #include <deque>
 
+#include "kilnrt/cpu/attention/attention.h"
 #include "kilnrt/cpu/gemm/gemm.h"
 #include "kilnrt/cpu/pages.h"
 #include "kilnrt/plan/calls.h"

@@ -331,8 +331,9 @@ class Lowering {
     const bool is_on_tensor_cores = target_.packs_masks && is_half(x.dtype());
     Attention step{*x.as<op::Attention>(), rows(0)};
     const Value keys = gathered_rows(in[1]), values = gathered_rows(in[2]);
-    if (is_on_tensor_cores && !placements_[x->id].constant && provably_at_most(x.size(2), few_queries) &&
-        keys && values && keys->inputs[1] == values->inputs[1] &&
+    const bool gathers = is_on_tensor_cores ? provably_at_most(x.size(2), few_queries)
+                                            : target_.gathers_keys && x.size(2) == 1;
+    if (gathers && !placements_[x->id].constant && keys && values && keys->inputs[1] == values->inputs[1] &&
         keys->inputs[0].size(0) == values->inputs[0].size(0)) {
       step.k = pages_of(keys), step.v = pages_of(values), step.key_rows = checked_rows(keys);
     } else {

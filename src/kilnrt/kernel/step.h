@@ -223,6 +223,8 @@ struct Target {
   std::function<bool(const Matmul&)> reads_narrow_weights = {};
   // Whether `keeps_whole` is asked about a GroupedMatmul too. Spelled out, that copies its matrices.
   bool multiplies_groups = false;
+  // Whether attention with one query may have `key_rows`. On tensor cores, any with few queries may.
+  bool gathers_keys = false;
 };
 
 }  // namespace kilnrt::kernel

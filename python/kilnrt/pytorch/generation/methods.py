@@ -230,7 +230,7 @@ def _export_step(step: Step, cache: list[Any], wishes: Wishes, widths: list[int]
 
 
 def decode_method(step: Any) -> Any:
-    """The step for one token of each sequence. It saves small kernels in each layer, which a GPU notices."""
+    """The step for one token of each sequence. It reads the pages in place, and saves small kernels."""
     inputs = {node.name: node.meta["val"] for node in step.graph.find_nodes(op="placeholder")}
     count, longest, rows = (sympy.sympify(inputs[name].shape[0]) for name in ("tokens", "longest", "ends"))
     return with_sizes(step, {count: rows, longest: sympy.Integer(1)})

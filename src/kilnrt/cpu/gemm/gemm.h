@@ -43,6 +43,5 @@ void add_convolution(Pipeline& pipeline, const kernel::Convolution& step, Output
 bool pack_convolution(Weights& weights, const kernel::Convolution& step);
 // Whether the step's result comes in blocks so narrow that its epilogue is quicker as a kernel of its own.
 bool has_narrow_blocks(const kernel::Step& step);
-void add_attention(Pipeline& pipeline, const kernel::Attention& step);
 
 }  // namespace kilnrt::cpu

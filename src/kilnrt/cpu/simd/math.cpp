@@ -57,7 +57,7 @@ Primitive find_elementary(Fn fn) {
 
 }  // namespace
 
-float exponentiate(float* row, int64_t count, float scale, const float* mask, const Fill* fill) {
+Exponentials exponentiate(float* row, int64_t count, float scale, const float* mask, const Fill* fill) {
   constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
   auto peaks = splat<Floats>(-infinity);
   for (int64_t i = 0; i < count; i += lanes) {
@@ -80,7 +80,7 @@ float exponentiate(float* row, int64_t count, float scale, const float* mask, co
     store(row + i, weights);
     sums += weights;
   }
-  return fold_lanes(sums, add);
+  return {fold_lanes(sums, add), peak};
 }
 
 Primitive find_math(Fn fn, DType type) {

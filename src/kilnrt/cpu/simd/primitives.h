@@ -100,6 +100,26 @@ struct Fill {
   float value, marker;
 };
 
+struct Exponentials {
+  float sum, peak;
+};
+
+constexpr int64_t keys_at_once = 128, keys_ahead = 16;
+
+// Up to `keys_at_once` keys or values. `rows` goes on to a whole vector of them, and then for `keys_ahead`
+// more, which are only fetched.
+struct KeyRows {
+  const char* const* rows;
+  int64_t count, depth;
+};
+
+// For `count` queries, or rows of the result, that lie `pitch` apart. Each has `keys_at_once` scores or
+// weights.
+struct KeyKernel {
+  void (*score)(const KeyRows& keys, const float* queries, int64_t pitch, int64_t count, float* scores);
+  void (*weigh)(const KeyRows& values, const float* weights, int64_t count, float* out, int64_t pitch);
+};
+
 // Values are held as i32 (bool too), i64, f32 or f64. Other types only move and convert.
 struct Primitives {
   const char* name;
@@ -141,8 +161,10 @@ struct Primitives {
   bool (*transform_output)(const float* tiles, int64_t pitch, int half, int64_t pixels, int64_t columns,
                            const Sink& sink);
   // The heart of a softmax. Replaces each x with exp(y - max y), where y is x * scale + mask, and
-  // returns their sum. That is 0 if every y is minus infinity. The row must end on a whole vector.
-  float (*exponentiate)(float* row, int64_t count, float scale, const float* mask, const Fill* fill);
+  // returns their sum and max y. The sum is 0 if every y is minus infinity. The row must end on a whole
+  // vector.
+  Exponentials (*exponentiate)(float* row, int64_t count, float scale, const float* mask, const Fill* fill);
+  KeyKernel (*key_kernel)(DType dtype);
 };
 
 // The environment variable KILNRT_CPU_ISA (baseline, avx2, avx512 or amx) sets an upper limit.

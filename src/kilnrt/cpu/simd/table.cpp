@@ -34,6 +34,7 @@ extern const Primitives table = {
     .transform_input = transform_input,
     .transform_output = transform_output,
     .exponentiate = exponentiate,
+    .key_kernel = find_key_kernel,
 };
 
 }  // namespace kilnrt::cpu::KILNRT_ISA

@@ -359,6 +359,7 @@ void transform_filters(const float* taps, int64_t pitch, int64_t count, float* o
 void transform_input(const float* const* pixels, int64_t channels, float* out);
 bool transform_output(const float* tiles, int64_t pitch, int half, int64_t pixels, int64_t columns,
                       const Sink& sink);
-float exponentiate(float* row, int64_t count, float scale, const float* mask, const Fill* fill);
+Exponentials exponentiate(float* row, int64_t count, float scale, const float* mask, const Fill* fill);
+KeyKernel find_key_kernel(DType dtype);
 
 }  // namespace kilnrt::cpu::KILNRT_ISA

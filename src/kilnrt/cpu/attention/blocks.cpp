@@ -2,28 +2,13 @@
 #include <cmath>
 #include <cstring>
 
-#include "kilnrt/cpu/gemm/gemm.h"
+#include "kilnrt/cpu/attention/attention.h"
+#include "kilnrt/cpu/gemm/panels.h"
 
 namespace kilnrt::cpu {
 namespace {
 
-using kernel::Node;
 using kernel::View;
-
-// A [batch, heads, rows, columns] view.
-struct Heads {
-  explicit Heads(View source)
-      : view(std::move(source)), sizes(values_of(view.sizes)), strides(values_of(view.strides)) {}
-
-  char* at(const Context& context, int64_t batch, int64_t head, int64_t row) const {
-    return context.address_of(view) + (batch * strides[0] + head * strides[1]) * size_of(view.dtype) +
-           row * pitch();
-  }
-  int64_t pitch() const { return strides[2] * size_of(view.dtype); }
-
-  View view;
-  Sizes sizes, strides;
-};
 
 // Its operands are float32, or else bfloat16 for a NarrowKernel.
 class AttentionOperation : public Operation {
@@ -233,8 +218,10 @@ class AttentionOperation : public Operation {
       float* weights = reinterpret_cast<float*>(scratch + scores_at_) + row * pitch_;
       const int64_t seen = attributes_.causal ? std::min(reach, first + row + 1) : reach;
       const float sum =
-          simd_.exponentiate(weights, seen, static_cast<float>(attributes_.scale),
-                             mask_at(context, batch, head, first + row), fill_ ? &*fill_ : nullptr);
+          simd_
+              .exponentiate(weights, seen, static_cast<float>(attributes_.scale),
+                            mask_at(context, batch, head, first + row), fill_ ? &*fill_ : nullptr)
+              .sum;
       std::fill(weights + seen, weights + reach, 0.0F);
       factors[row] = sum != 0 ? 1 / sum : attributes_.spelled_out && length_ > 0 ? NAN : 0;
     }
@@ -260,38 +247,14 @@ class AttentionOperation : public Operation {
   int64_t left_at_ = 0, left_pitch_ = 0, sums_at_ = 0, notes_at_ = 0;  // likewise, for a NarrowKernel
 };
 
-// Rows of float32 to add to the scores. A bool mask gives 0 and `hidden`.
-View additive_mask(Pipeline& pipeline, const View& mask, double hidden) {
-  if (mask.dtype == DType::f32 && mask.strides.back() == 1) return mask;
-  View distinct = without_repeats(mask);
-  distinct.sizes.back() = mask.sizes.back();
-  const View result = pipeline.temporary(DType::f32, distinct.sizes);
-  kernel::Kernel fill = copy_kernel(distinct, result);
-  if (mask.dtype == DType::boolean) {
-    const kernel::NodeId seen = fill.stores[0].value - 1;
-    fill.nodes.back() = {.kind = Node::Kind::literal, .dtype = DType::f32, .value = 0.0};
-    fill.nodes.push_back({.kind = Node::Kind::literal, .dtype = DType::f32, .value = hidden});
-    fill.nodes.push_back({Node::Kind::map, DType::f32, Fn::select, {seen, seen + 1, seen + 2}});
-    fill.stores[0].value = seen + 3;
-  }
-  pipeline.add(fill);
-  return repeated(result, mask.sizes);
-}
-
 }  // namespace
 
-void add_attention(Pipeline& pipeline, const kernel::Attention& step) {
+void add_blocks_of_queries(Pipeline& pipeline, const kernel::Attention& step, std::optional<Fill> fill) {
   kernel::Attention floats = step;
   const bool widens = step.q.dtype != DType::f32 && narrow_kernel(step.q.dtype) == nullptr;
   if (widens) {
     for (View* operand : {&floats.q, &floats.k, &floats.v}) *operand = pipeline.widened(*operand);
-  }
-  if (step.mask) floats.mask = additive_mask(pipeline, *step.mask, step.attributes.fill.value_or(-HUGE_VAL));
-  if (widens) floats.out = pipeline.temporary(DType::f32, step.out.sizes);
-  std::optional<Fill> fill;
-  if (step.mask && step.attributes.fill) {
-    const auto value = static_cast<float>(*step.attributes.fill);
-    fill = {value, step.mask->dtype == DType::boolean ? value : NAN};
+    floats.out = pipeline.temporary(DType::f32, step.out.sizes);
   }
   pipeline.add(std::make_unique<AttentionOperation>(floats, fill, pipeline.threads));
   if (widens) pipeline.add(copy_kernel(floats.out, step.out));
