@@ -81,7 +81,7 @@ struct NarrowWeights {
   int64_t group, pitch;
 };
 
-// Up to this many rows are multiplied by narrow weights as they are read.
-constexpr int64_t few_rows = 4;
+// Up to this many rows are multiplied by narrow weights as they are read, four rows at a time.
+constexpr int64_t few_rows = 8;
 
 }  // namespace kilnrt::cpu

@@ -112,7 +112,7 @@ void widen(const NarrowWeights& given, float* to) {
 }
 
 template <DType Type, Scaling How, int Rows>
-void multiply_rows(const Block& block, const NarrowWeights& weights) {
+void multiply_rows(const Block& block, int64_t first, const NarrowWeights& weights) {
   constexpr int64_t pitch = int64_t{panel_vectors} * lanes * bytes_in<Type>;
   // Alternate weights go to different sums, if there would be too few to hide an addition's latency.
   constexpr int sets = Rows * panel_vectors < 8 ? 2 : 1;
@@ -120,7 +120,7 @@ void multiply_rows(const Block& block, const NarrowWeights& weights) {
   const float* rows[Rows];
 #pragma GCC unroll 4
   for (int i = 0; i < Rows; ++i)
-    rows[i] = block.a + (block.row_offsets ? block.row_offsets[i] : i * block.a_pitch);
+    rows[i] = block.a + (block.row_offsets ? block.row_offsets[first + i] : (first + i) * block.a_pitch);
 
   each_run(
       weights, weights.depth, [&](int64_t group, int64_t begin, int64_t end) __attribute__((always_inline)) {
@@ -155,7 +155,7 @@ void multiply_rows(const Block& block, const NarrowWeights& weights) {
                 decoders[j].scaled(sets > 1 ? sums[0][i][j] + sums[sets - 1][i][j] : sums[0][i][j]);
         }
       });
-  drain_all(block.sink, 0, 0, totals, lanes);
+  drain_all(block.sink, first, 0, totals, lanes);
 }
 
 // Calls `run` with the weights' type and scaling as template arguments.
@@ -191,10 +191,11 @@ void widen_weights(const NarrowWeights& weights, float* to) {
 
 void multiply_few(const Block& block, const NarrowWeights& weights) {
   by_format(weights, [&]<DType Type, Scaling How>() {
-    static constexpr decltype(&multiply_few) by_rows[few_rows] = {
+    static constexpr decltype(&multiply_rows<Type, How, 1>) by_rows[] = {
         multiply_rows<Type, How, 1>, multiply_rows<Type, How, 2>, multiply_rows<Type, How, 3>,
         multiply_rows<Type, How, 4>};
-    by_rows[block.rows - 1](block, weights);
+    for (int64_t first = 0; first < block.rows; first += 4)
+      by_rows[smaller(block.rows - first, 4) - 1](block, first, weights);
   });
 }
 
