@@ -65,7 +65,9 @@ class Recipe:
 
 @functools.cache
 def entries():
-    from torch.testing._internal import common_methods_invocations as suite
+    # The import would forbid later tests to set PyTorch's flags.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal import common_methods_invocations as suite
 
     # The suite reseeds PyTorch around random operators, which would hide that they are random.
     suite.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)

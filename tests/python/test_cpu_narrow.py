@@ -11,7 +11,7 @@ from exact_products import check_exactly, levels, powers, weight_only
 from harness import assert_matches_eager
 
 decomposed = torch.ops.quantized_decomposed
-ROWS, COLUMNS = [1, 2, 3, 4, 5, 17, 33, 70, 300], [1, 16, 40, 64, 150]
+ROWS, COLUMNS = [1, 2, 3, 4, 5, 8, 9, 17, 33, 70, 300], [1, 16, 40, 64, 150]
 
 
 def test_int8_products_do_not_saturate(tmp_path):
