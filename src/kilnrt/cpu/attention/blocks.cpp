@@ -11,16 +11,10 @@ namespace {
 using kernel::View;
 
 // Its operands are float32, or else bfloat16 for a NarrowKernel.
-class AttentionOperation : public Operation {
+class BlocksOperation : public AttentionOperation {
  public:
-  AttentionOperation(const kernel::Attention& step, std::optional<Fill> fill, int threads)
-      : attributes_(step.attributes),
-        q_(step.q),
-        k_(step.k),
-        v_(step.v),
-        out_(step.out),
-        mask_(step.mask),
-        fill_(fill),
+  BlocksOperation(const kernel::Attention& step, std::optional<Fill> fill, int threads)
+      : AttentionOperation(step, fill),
         length_(k_.sizes[2]),
         narrow_(narrow_kernel(step.q.dtype)),
         keys_{narrow_ ? 2 : 4, k_.sizes[3], length_, 1, k_.strides[2], narrow_ ? 2 : 1},
@@ -151,10 +145,6 @@ class AttentionOperation : public Operation {
     return std::min(round_up(reach, simd_.lanes), most);
   }
 
-  const float* mask_at(const Context& context, int64_t batch, int64_t head, int64_t row) const {
-    return mask_ ? reinterpret_cast<float*>(mask_->at(context, batch, head, row)) : nullptr;
-  }
-
   void score(char* scratch, const char* queries, int64_t rows, int64_t reach) const {
     auto* scores = reinterpret_cast<float*>(scratch + scores_at_);
     if (!narrow_) {
@@ -217,26 +207,17 @@ class AttentionOperation : public Operation {
     for (int64_t row = 0; row < rows; ++row) {
       float* weights = reinterpret_cast<float*>(scratch + scores_at_) + row * pitch_;
       const int64_t seen = attributes_.causal ? std::min(reach, first + row + 1) : reach;
-      const float sum =
-          simd_
-              .exponentiate(weights, seen, static_cast<float>(attributes_.scale),
-                            mask_at(context, batch, head, first + row), fill_ ? &*fill_ : nullptr)
-              .sum;
+      const float sum = exponentiate(weights, seen, mask_at(context, batch, head, first + row)).sum;
       std::fill(weights + seen, weights + reach, 0.0F);
-      factors[row] = sum != 0 ? 1 / sum : attributes_.spelled_out && length_ > 0 ? NAN : 0;
+      factors[row] = factor_for(sum);
     }
     weigh_values(scratch, out_.at(context, batch, head, first), rows, reach);
   }
 
-  const Primitives& simd_ = primitives();
   const Primitive times_ = simd_.map(Fn::mul, DType::f32);
   const Primitive sum_ = simd_.fold_rows(Fn::add, DType::f32), max_ = simd_.fold_rows(Fn::max, DType::f32);
   const Primitive widen_ = simd_.convert(DType::bf16, DType::f32),
                   round_ = simd_.convert(DType::f32, DType::bf16);
-  op::Attention attributes_;
-  Heads q_, k_, v_, out_;
-  std::optional<Heads> mask_;
-  std::optional<Fill> fill_;
   int64_t length_;
   const NarrowKernel* narrow_;
   Matrix keys_, values_;
@@ -256,7 +237,7 @@ void add_blocks_of_queries(Pipeline& pipeline, const kernel::Attention& step, st
     for (View* operand : {&floats.q, &floats.k, &floats.v}) *operand = pipeline.widened(*operand);
     floats.out = pipeline.temporary(DType::f32, step.out.sizes);
   }
-  pipeline.add(std::make_unique<AttentionOperation>(floats, fill, pipeline.threads));
+  pipeline.add(std::make_unique<BlocksOperation>(floats, fill, pipeline.threads));
   if (widens) pipeline.add(copy_kernel(floats.out, step.out));
 }
 

@@ -10,18 +10,12 @@ namespace {
 
 using kernel::View;
 
-class OneQueryOperation : public Operation {
+class OneQueryOperation : public AttentionOperation {
  public:
   // The queries and the result are float32.
   OneQueryOperation(Pipeline& pipeline, const kernel::Attention& step, std::optional<Fill> fill)
-      : attributes_(step.attributes),
-        q_(step.q),
-        k_(step.k),
-        v_(step.v),
-        out_(step.out),
-        mask_(step.mask),
+      : AttentionOperation(step, fill),
         key_rows_(step.key_rows),
-        fill_(fill),
         parts_(pipeline.temporary(DType::f32, {step.q.sizes[0], runs_, step.q.sizes[1], part_size_})),
         threads_(team_for(
             static_cast<double>(heads_ * q_.sizes[0] * length_ * (k_.sizes[3] + columns_)) / simd_.lanes,
@@ -49,7 +43,7 @@ class OneQueryOperation : public Operation {
   void attend(const Context& context, float* scores, int64_t batch, int64_t run, int64_t key_head) const {
     const int64_t first = run * keys_at_once, head = key_head * group_;
     const auto mask_of = [&](int64_t i) {
-      return mask_ ? reinterpret_cast<const float*>(mask_->at(context, batch, head + i, 0)) + first : nullptr;
+      return mask_ ? mask_at(context, batch, head + i, 0) + first : nullptr;
     };
     const int64_t* places = key_rows_ ? reinterpret_cast<const int64_t*>(context.address_of(*key_rows_)) +
                                             batch * k_.sizes[2] + first
@@ -80,9 +74,7 @@ class OneQueryOperation : public Operation {
                   q_.strides[1], group_, scores);
     float* parts = part_of(context, batch, run, head);
     for (int64_t i = 0; i < group_; ++i) {
-      const Exponentials row =
-          simd_.exponentiate(scores + i * keys_at_once, count, static_cast<float>(attributes_.scale),
-                             mask_of(i), fill_ ? &*fill_ : nullptr);
+      const Exponentials row = exponentiate(scores + i * keys_at_once, count, mask_of(i));
       parts[i * part_size_ + columns_] = row.sum;
       parts[i * part_size_ + columns_ + 1] = row.peak;
     }
@@ -93,27 +85,19 @@ class OneQueryOperation : public Operation {
     float peak = -INFINITY, sum = 0;
     for (int64_t run = 0; run < runs_; ++run)
       peak = std::max(peak, part_of(context, batch, run, head)[columns_ + 1]);
-    const auto share_of = [&](const float* part) {
-      return peak == -INFINITY ? 1 : std::exp(part[columns_ + 1] - peak);
-    };
     auto* out = reinterpret_cast<float*>(out_.at(context, batch, head, 0));
     std::fill_n(out, columns_, 0.0F);
     for (int64_t run = 0; run < runs_; ++run) {
       const float* part = part_of(context, batch, run, head);
-      const float share = share_of(part);
+      const float share = peak == -INFINITY ? 1 : std::exp(part[columns_ + 1] - peak);
       sum += share * part[columns_];
       for (int64_t i = 0; i < columns_; ++i) out[i] += share * part[i];
     }
-    const float factor = sum != 0 ? 1 / sum : attributes_.spelled_out && length_ > 0 ? NAN : 0;
+    const float factor = factor_for(sum);
     for (int64_t i = 0; i < columns_; ++i) out[i] *= factor;
   }
 
-  const Primitives& simd_ = primitives();
-  op::Attention attributes_;
-  Heads q_, k_, v_, out_;
-  std::optional<Heads> mask_;
   std::optional<View> key_rows_;
-  std::optional<Fill> fill_;
   const KeyKernel kernel_ = simd_.key_kernel(k_.view.dtype);
   const int64_t heads_ = q_.sizes[1], group_ = heads_ / k_.sizes[1];
   const int64_t length_ = attributes_.causal ? std::min<int64_t>(k_.sizes[2], 1) : k_.sizes[2];
