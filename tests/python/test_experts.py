@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import Dim
 
 import kilnrt
-from harness import Call, assert_close, copies_on, torch_device
+from harness import Call, assert_close, assert_matches_eager, copies_on, torch_device
 
 grouped = torch.ops.transformers.grouped_mm_fallback
 
@@ -86,6 +86,20 @@ def test_the_cpu_reads_the_experts_in_place_and_holds_them_once(precision, tmp_p
     kilnrt.refit(fast, model.state_dict())
     kilnrt.save(fast, tmp_path / "m.kiln")
     assert_close(kilnrt.load(tmp_path / "m.kiln")(x, ends), model(x, ends))
+
+
+def test_the_number_of_experts_may_vary(device):
+    def arguments(groups):
+        ends = torch.arange(10 - groups, 10, dtype=torch.int32)
+        return [numbers(torch.float32, 9, 8), numbers(torch.float32, groups, 8, 16), ends]
+
+    count = {0: Dim("groups")}
+    more = [arguments(1), arguments(5)]
+    fast = assert_matches_eager(
+        grouped, *arguments(3), device=device, dynamic=(None, count, count), more=more
+    )
+    with pytest.raises(kilnrt.InputError, match="needs a matrix"):
+        fast(*copies_on(device, arguments(0)))
 
 
 def test_ends_out_of_range_stay_within_the_rows_on_the_cpu():

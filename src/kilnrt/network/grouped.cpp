@@ -3,6 +3,7 @@
 namespace kilnrt {
 
 Value grouped_matmul(Value x, Value matrices, Value ends) {
+  x.network().guard(less(0, matrices.size(0)), "a grouped product needs a matrix");
   return x.network().add(op::GroupedMatmul{}, {x, matrices, cast(ends, DType::i64)},
                          {x.dtype(), {x.size(0), matrices.size(2)}});
 }

@@ -313,7 +313,7 @@ class Verifier {
     same(in_[0].shape(), {shape_[0], in_[1].size(1)});
     same(in_[2].shape(), {in_[1].size(0)});
     same({in_[1].size(2)}, {shape_[1]});
-    expect(provably_less(0, in_[1].size(0)), "there may be no group");
+    expect(in_[1].size(0) != 0, "there is no group");
   }
 
   void check(const op::Convolution& a) const {

@@ -209,7 +209,6 @@ Datum grouped_product(const Call& c) {
   const Value x = c.self(), matrices = c.tensor_at(1), ends = c.tensor("offs");
   refuse_unless(x.rank() == 2 && matrices.rank() == 3,
                 "only a matrix times a stack of matrices is supported");
-  refuse_unless(provably_less(0, matrices.size(0)), "the stack may be empty");
   return select(unsqueeze(is_in_a_group(ends, x.size(0)), 1), grouped_matmul(x, matrices, ends), 0);
 }
 
