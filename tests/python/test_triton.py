@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -167,7 +168,11 @@ def test_a_bad_request_harms_no_other_in_its_batch(served):
         assert call.exception().status() == "StatusCode.INVALID_ARGUMENT"
     for call in calls[2:]:
         call.result()
-    (counts,) = served.client.get_inference_statistics("patient").model_stats
+    for _ in range(100):  # Triton counts a batch only after it has answered
+        (counts,) = served.client.get_inference_statistics("patient").model_stats
+        if counts.batch_stats:
+            break
+        time.sleep(0.1)
     assert [batch.batch_size for batch in counts.batch_stats] == [8]
 
 
