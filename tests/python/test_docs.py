@@ -16,6 +16,8 @@ from kilnrt.dynamo_backend import backend
 from tiny_generators import tiny
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted((ROOT / "docs").glob("*.md")))]
+# Their code starts from the reader's own model. That of the other pages stands alone.
+FRAGMENTS = "README.md", "docs/pt2-files.md", "docs/quantization.md"
 # Their code needs a server, a compiler or a large library, and runs with the tests of its subject.
 ELSEWHERE = {
     "docs/adding-a-converter.md": "test_docs",
@@ -34,12 +36,15 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def run(blocks, **given):
-    """A page's blocks go on from each other, and from what its text says that the reader has."""
-    names = {"kilnrt": kilnrt, "torch": torch, **given}
-    for block in blocks:
-        exec(block, names)
+def run_alone(blocks, **names):
+    """A page's blocks go on from each other."""
+    exec("\n".join(blocks), names)
     return names
+
+
+def run(blocks, **given):
+    """With what the page's text says that the reader has."""
+    return run_alone(blocks, kilnrt=kilnrt, torch=torch, **given)
 
 
 def perceptron():
@@ -52,7 +57,8 @@ def test_python(page):
     if "kilnrt" not in torch.compiler.list_backends():  # as pip would have
         torch._dynamo.register_backend(backend, "kilnrt")
     model, x = perceptron()
-    names = run(snippets(page), model=model, x=x, inputs=(x,), shapes=None, batches=[x])
+    given = {"model": model, "x": x, "inputs": (x,), "shapes": None, "batches": [x]}
+    names = run(snippets(page), **given) if page in FRAGMENTS else run_alone(snippets(page))
     assert isinstance(names.get("fast", names.get("program")), nn.Module | torch.export.ExportedProgram)
 
 

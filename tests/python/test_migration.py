@@ -9,18 +9,7 @@ from torch import nn, randn
 
 import kilnrt as torch_tensorrt
 from harness import ROOT, assert_close
-from kilnrt import compat, dynamo_backend
-
-
-@pytest.mark.filterwarnings("ignore::kilnrt.FallbackWarning")
-@pytest.mark.parametrize("page", ["migration", "torch-compile", "fallback", "python-converters"])
-def test_the_code_in_the_docs(page, tmp_path, monkeypatch):
-    if "kilnrt" not in torch.compiler.list_backends():  # as in a checkout that pip has not installed
-        torch._dynamo.register_backend(dynamo_backend.backend, "kilnrt")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
-    assert blocks
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), {"__name__": page})
+from kilnrt import compat
 
 
 def test_the_docs_list_every_setting():
