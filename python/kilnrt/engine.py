@@ -158,15 +158,24 @@ def _unpickle(
 
 
 def load(
-    path: str | os.PathLike[str], device: Any = None, *, threads: int = 0, weight_budget: int | None = None
+    path: str | os.PathLike[str],
+    device: Any = None,
+    *,
+    threads: int = 0,
+    weight_budget: int | None = None,
+    allow_tf32: bool = True,
 ) -> Any:
     """Loads a .kiln file, or builds an engine from a .pt2 file. It needs no torch, and unpickles nothing.
 
     The default device is the one that a .kiln file was built for, if this machine has it; otherwise the
     first GPU, or else the CPU. An engine that chose its own device also takes torch tensors on the CPU.
     The file of a generator gives a Generator. `weight_budget` is as for Engine.set_weight_budget.
+    `allow_tf32=False` overrules the TF32 flags that the file was built with.
     """
-    options = native.options(arrays.device_named(device), threads=threads, weight_budget=weight_budget)
+    tf32 = None if allow_tf32 else False
+    options = native.options(
+        arrays.device_named(device), None, tf32, tf32, threads=threads, weight_budget=weight_budget
+    )
     handle = native.Handle(library.kilnrt_load, _encode_path(path), options)
     engine = Engine(Session.first(handle, lambda _: Origin(Placement(takes_host=device is None))))
     return Generator(engine) if SETTINGS_METHOD in engine.methods else engine

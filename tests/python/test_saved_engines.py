@@ -75,9 +75,10 @@ def record(path):
 
 @files("*.kiln", but="methods.kiln")
 def test_a_file_opens_whole_and_saves_again(path, record, device, tmp_path):
-    engine = kilnrt.load(path, device)
+    # The files allow TF32 in convolutions, as PyTorch does, but their answers were recorded on a CPU.
+    engine = kilnrt.load(path, device, allow_tf32=False)
     kilnrt.save(engine, tmp_path / "again.kiln")
-    again = kilnrt.load(tmp_path / "again.kiln", device)
+    again = kilnrt.load(tmp_path / "again.kiln", device, allow_tf32=False)
     assert again.describe("network") == engine.describe("network")
     check_whole(engine, record, device)
     check_whole(again, record, device)
