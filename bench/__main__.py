@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from bench import floor, large, report, zoo
+from bench import floor, large, peers, report, zoo
 from bench.cases import DEFAULT_CASES, measure_all, parse_case
 from bench.measure import measure
 
@@ -30,7 +30,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--dtype", choices=["float32", "float16", "bfloat16"], help="default: float16 on cuda"
     )
-    parser.add_argument("--peers", nargs="*", choices=["compile", "onnxruntime"], default=["compile"])
+    parser.add_argument("--peers", nargs="*", choices=["compile", *peers.FROM_ONNX], default=["compile"])
     parser.add_argument(
         "--dynamic", action="store_true", help="build the engine for any batch size and length"
     )
@@ -52,8 +52,8 @@ def parse_options() -> argparse.Namespace:
         parser.error("the large models are timed at fixed sizes only")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
-    if options.device == "cuda" and "onnxruntime" in options.peers:
-        parser.error("ONNX Runtime is timed on the CPU only")
+    if options.device == "cuda" and set(options.peers) & set(peers.FROM_ONNX):
+        parser.error("ONNX Runtime and OpenVINO are timed on the CPU only")
     return options
 
 

@@ -77,9 +77,17 @@ def measure(case: str, options: argparse.Namespace, ready: Barrier, turn: Abstra
                     settings |= {"quantize": options.quantize, "calibration": [inputs]}
                 reduced = kilnrt.compile(program, **settings)
                 row["reduced_error"], calls["reduced"] = judge.error(reduced), lambda: reduced(*inputs)
+            if options.precision:
+                calls["reduced_eager"] = peers.eager_in(getattr(torch, options.precision), model, inputs)
+            path = Path(scratch, "model.onnx")
+            if set(options.peers) & set(peers.FROM_ONNX):
+                torch.onnx.export(program, (), path, verbose=False)
+            if "openvino" in options.peers:
+                calls["openvino"] = peers.in_openvino(inputs, path, options.dtype)
+                if options.precision:
+                    calls["reduced_openvino"] = peers.in_openvino(inputs, path, options.precision)
             if "onnxruntime" in options.peers:
-                path = Path(scratch, "model.onnx")
-                calls["onnxruntime"] = peers.in_onnxruntime(program, inputs, path)
+                calls["onnxruntime"] = peers.in_onnxruntime(inputs, path)
                 if options.quantize == "int8":
                     calls["reduced_onnxruntime"] = peers.in_onnxruntime_int8(inputs, path)
             row["us"] = timing.race(calls, options.device)

@@ -9,14 +9,27 @@ import torch
 
 from bench import timing, zoo
 
+FROM_ONNX = "onnxruntime", "openvino"
 
-def torch_compiled(model: torch.nn.Module, inputs: zoo.Inputs) -> tuple[timing.Call, float]:
-    """PyTorch at its best, and the seconds that it took to compile. Its weights are frozen by measure()."""
+
+def _channels_last(model: torch.nn.Module, inputs: zoo.Inputs) -> tuple[torch.nn.Module, zoo.Inputs]:
     layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
     rank = max((weight.ndim for weight in model.parameters()), default=0)
     layout = layouts.get(rank, torch.contiguous_format)
-    compiled = torch.compile(copy.deepcopy(model).to(memory_format=layout), dynamic=False)
-    laid_out = [x.contiguous(memory_format=layout) if x.ndim == rank else x for x in inputs]
+    laid_out = tuple(x.contiguous(memory_format=layout) if x.ndim == rank else x for x in inputs)
+    return copy.deepcopy(model).to(memory_format=layout), laid_out
+
+
+def eager_in(dtype: torch.dtype, model: torch.nn.Module, inputs: zoo.Inputs) -> timing.Call:
+    model, inputs = _channels_last(model, zoo.in_precision(inputs, dtype))
+    model.to(dtype)
+    return lambda: model(*inputs)
+
+
+def torch_compiled(model: torch.nn.Module, inputs: zoo.Inputs) -> tuple[timing.Call, float]:
+    """PyTorch at its best, and the seconds that it took to compile. Its weights are frozen by measure()."""
+    model, laid_out = _channels_last(model, inputs)
+    compiled = torch.compile(model, dynamic=False)
 
     def call() -> object:
         return compiled(*laid_out)
@@ -51,13 +64,22 @@ def _session(path: Path, inputs: zoo.Inputs) -> tuple[timing.Call, dict[str, Any
     return lambda: session.run(None, feed), feed
 
 
-def in_onnxruntime(program: torch.export.ExportedProgram, inputs: zoo.Inputs, path: Path) -> timing.Call:
-    torch.onnx.export(program, (), path, verbose=False)
+def in_onnxruntime(inputs: zoo.Inputs, path: Path) -> timing.Call:
     return _session(path, inputs)[0]
 
 
+def in_openvino(inputs: zoo.Inputs, path: Path, precision: str) -> timing.Call:
+    import openvino
+
+    hint = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}[precision]
+    settings = {"INFERENCE_PRECISION_HINT": hint, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    feed = [x.numpy() for x in inputs]
+    return lambda: request.infer(feed, share_inputs=True, share_outputs=True)
+
+
 def in_onnxruntime_int8(inputs: zoo.Inputs, path: Path) -> timing.Call:
-    """The faster of its static and its dynamic quantisation of the file that in_onnxruntime wrote."""
+    """The faster of its static and its dynamic quantisation of the file."""
     from onnxruntime import quantization as q
 
     batches = iter([_session(path, inputs)[1]])

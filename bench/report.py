@@ -15,6 +15,7 @@ Row = dict[str, Any]
 # The title and colour of each contender, in the order shown.
 CONTENDERS = {
     "eager": ("eager", "#b8bec6"),
+    "openvino": ("OpenVINO", "#9a7fb5"),
     "onnxruntime": ("ONNX Runtime", "#6aa889"),
     "compile": ("torch.compile", "#5b7fae"),
     "kilnrt": ("KilnRT", "#d9622b"),
@@ -62,7 +63,7 @@ def cells(row: Row, results: Results) -> dict[str, str]:
         shown["its error"] = f"{row['reduced_error']:.1e}"
     for name, (title, _) in CONTENDERS.items():
         if (peer := f"reduced_{name}") in row["us"]:
-            shown[f"vs {title}, both quantised"] = f"{speedup(row, peer, 'reduced'):.2f}x"
+            shown[f"vs {title}, both narrow"] = f"{speedup(row, peer, 'reduced'):.2f}x"
     return shown
 
 

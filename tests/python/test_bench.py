@@ -56,7 +56,7 @@ def test_reports():
     quantized = row("d", 100, True) | {"reduced_error": 0.01}
     quantized["us"] |= {"reduced": 40, "reduced_compile": 60}
     shown = report.cells(quantized, results)
-    assert (shown["gain from precision"], shown["vs torch.compile, both quantised"]) == ("2.50x", "1.50x")
+    assert (shown["gain from precision"], shown["vs torch.compile, both narrow"]) == ("2.50x", "1.50x")
     words = list(ElementTree.fromstring(report.chart(results)).itertext())
     assert {"4.00x", "1.00x", "<a> & b, torch 2, float32"} <= set(words)
 
