@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torchvision import ops
 
 import kilnrt
-from harness import Call, Case, assert_close, cases, copies_on
+from harness import Call, Case, assert_close, cases, copies_on, torch_device
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 INF, NAN = float("inf"), float("nan")
@@ -252,6 +252,16 @@ def test_a_bias_of_flex_attention_stays_in_the_attention_kernel(bias, dtype, dev
     fast = Case(bias, attend, q, k, v, torch.rand(4, 40)).check(device)
     if device != "cuda-emulated":
         assert [step.kind for step in fast.steps].count("attention") == 2
+
+
+def test_flex_attention_with_a_block_mask_that_was_made_before(device):
+    earlier = create_block_mask(lambda b, h, i, j: i >= j, None, None, 9, 9, device=torch_device(device))
+
+    def attend(q, k, v, table):
+        mask = earlier.to(q.device)
+        return flex_attention(q, k, v, lambda s, b, h, i, j: s + table[h, 1] * (j - i), mask)
+
+    Case("", attend, *randn(3, 1, 2, 9, 16), torch.rand(2, 2)).check(device)
 
 
 def test_a_term_that_depends_on_the_score_is_no_bias(device):

@@ -226,7 +226,8 @@ def test_spelled_out_attention(name, on_and_off):
 @pytest.mark.parametrize("name", SCORES)
 def test_spelled_out_attention_in_a_half_type(name, dtype, on_and_off, device):
     # The CPU's kernel does not round a score to the type of a mask that is added to it.
-    expected = SCORES[name][1] and (device == "cuda" or "added" not in name)
+    # A GPU's takes any elementwise work.
+    expected = device == "cuda" or (SCORES[name][1] and "added" not in name)
     assert check_attention(name, dtype, on_and_off) == expected
 
 

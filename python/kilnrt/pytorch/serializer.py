@@ -35,6 +35,7 @@ _ENUM_MEMBERS = {
 def _fill_gaps(serializer: Any) -> None:
     serialize_argument = serializer.serialize_argument_spec
     serialize_input = serializer.serialize_input
+    handle_call = serializer.handle_call_function
 
     def serialize_any_argument(argument: Any) -> Any:
         # The serializer has no case for a result that is a symbolic bool.
@@ -75,6 +76,14 @@ def _fill_gaps(serializer: Any) -> None:
                 }
             )
 
+    def handle_any_call(node: torch.fx.Node) -> None:
+        # Nor for table[i] in a function of flex_attention, which export leaves as a call to Python.
+        if str(node.target) == "flat_apply" and str(node.args[2]).endswith(".ModIndex"):
+            node = copy.copy(node)
+            node.target, node._args = torch.ops.aten.index.Tensor, (node.args[3], list(node.args[4:]))
+        handle_call(node)
+
+    serializer.handle_call_function = handle_any_call
     serializer.handle_get_attr = handle_attribute
     serializer.serialize_argument_spec = serialize_any_argument
     serializer.serialize_sym_op_inputs = serialize_operands

@@ -220,6 +220,11 @@ DType Call::result_dtype(size_t index) const {
   return meta->dtype;
 }
 
+std::string_view Call::result_device() const {
+  const aten::Meta* meta = meta_of_result(*node_, 0, *graph_);
+  return meta != nullptr ? std::string_view(meta->device) : std::string_view();
+}
+
 Shape Call::settled(Shape sizes) const {
   const aten::Meta* meta = recorded_result();
   if (meta == nullptr || meta->sizes.size() < sizes.size()) return sizes;

@@ -93,6 +93,8 @@ class Call {
   const aten::Meta* recorded(size_t position) const;
   const aten::Meta* recorded_result(size_t index = 0) const;
   DType result_dtype(size_t index = 0) const;
+  // Where it was traced, or nothing if the graph does not say.
+  std::string_view result_device() const;
   // The sizes of the first result's last axes, in the often simpler form that tracing recorded.
   Shape settled(Shape sizes) const;
 

@@ -7,7 +7,7 @@
 namespace kilnrt {
 
 inline bool is_on_gpu(const aten::Meta* tensor) { return tensor != nullptr && tensor->device == "cuda"; }
-inline bool is_on_gpu(const Call& call) { return is_on_gpu(call.recorded_result()); }
+inline bool is_on_gpu(const Call& call) { return call.result_device() == "cuda"; }
 
 }  // namespace kilnrt
 #pragma GCC visibility pop

@@ -4,7 +4,8 @@
 #include <cmath>
 
 #include "kilnrt/kernel/expand.h"
-#include "kilnrt/network/builder.h"
+#include "kilnrt/kernel/formula.h"
+#include "kilnrt/network/grouped.h"
 
 namespace kilnrt::kernel {
 namespace {
@@ -29,12 +30,7 @@ Value deepen_heads(const op::Attention& a, const Values& inputs) {
 Value spell_out(const op::Attention& a, const Values& inputs, bool rounds_weights) {
   const Value q = widen(inputs[0]);
   const Value k = widen(inputs[1]);
-  // The query heads that share a key head become more rows of one product.
-  const auto grouped = [&](Value x) {
-    return reshape(x, {x.size(0), k.size(1), floordiv(x.size(1), k.size(1)) * x.size(2), x.size(3)});
-  };
-  const auto ungrouped = [&](Value x) { return reshape(x, {q.size(0), q.size(1), q.size(2), x.size(3)}); };
-  Value scores = ungrouped(matmul(grouped(q), transpose(k, 2, 3))) * a.scale;
+  Value scores = matmul_by_heads(q, transpose(k, 2, 3)) * a.scale;
   if (const Value mask = mask_of(inputs)) {
     scores = scores + (mask.dtype() == DType::boolean ? select(mask, scalar_like(q, 0), -HUGE_VAL)
                                                       : cast(mask, q.dtype()));
@@ -47,11 +43,9 @@ Value spell_out(const op::Attention& a, const Values& inputs, bool rounds_weight
   const Value blind = eq(top, -HUGE_VAL);
   const Value weights = map(Fn::exp, scores - select(blind, 0, top));
   const Value share = select(blind, 0, 1 / reduce(Fn::add, weights, {3}));
-  const auto mix = [&](Value x) { return ungrouped(matmul(x, widen(inputs[2]))); };
+  const auto mix = [&](Value x) { return matmul_by_heads(x, widen(inputs[2])); };
   const DType dtype = inputs[0].dtype();
-  return cast(
-      rounds_weights ? mix(widen(cast(grouped(weights), dtype))) * share : mix(grouped(weights * share)),
-      dtype);
+  return cast(rounds_weights ? mix(widen(cast(weights, dtype))) * share : mix(weights * share), dtype);
 }
 
 Value summary_of(Value words, const Expr& keys) {
@@ -68,15 +62,6 @@ Value summary_of(Value words, const Expr& keys) {
     return (1 - reshape(reduce(Fn::max, cut, {3, 5}), squares)) * mark;
   };
   return cast(unless_any(shows, all_hidden) + unless_any(ne(bits, -1), all_shown), DType::u8);
-}
-
-}  // namespace
-
-Value expand_attention(const op::Attention& a, const Values& inputs, const Target& target) {
-  const Value deeper = deepen_heads(a, inputs);
-  if (stays_whole(*deeper, target)) return slice(deeper, 3, 0, inputs[2].size(3));
-  // Tensor cores take the weights in the values' type, as they do in PyTorch's fused kernels.
-  return spell_out(a, inputs, target.packs_masks && is_half(inputs[0].dtype()));
 }
 
 // Layers that share a mask share its bits too.
@@ -97,7 +82,26 @@ Value pack_mask(op::Attention a, const Values& inputs) {
     operands.push_back(broadcast(summary_of(words, keys),
                                  {q.size(0), q.size(1), ceildiv(q.size(2), summary_side), squares}));
   }
+  operands.insert(operands.end(), inputs.begin() + 4, inputs.end());
   return q.network().add(a, operands, {q.dtype(), {q.size(0), q.size(1), q.size(2), inputs[2].size(3)}});
+}
+
+}  // namespace
+
+Value expand_attention(const op::Attention& a, const Values& inputs, const Target& target) {
+  const Value deeper = deepen_heads(a, inputs);
+  if (stays_whole(*deeper, target)) return slice(deeper, 3, 0, inputs[2].size(3));
+  // Tensor cores take the weights in the values' type, as they do in PyTorch's fused kernels.
+  return spell_out(a, inputs, target.packs_masks && is_half(inputs[0].dtype()));
+}
+
+Value for_tensor_cores(const op::Attention& a, const Values& inputs) {
+  if (inputs.size() == 3 + a.formula_operands) return {};
+  if (inputs[3].dtype() == DType::boolean) return pack_mask(a, inputs);
+  if (inputs[3].dtype() != DType::f32 || a.spelled_out) return {};
+  const Value changed = mask_as_formula(a, inputs);
+  const Value packed = for_tensor_cores(*changed.as<op::Attention>(), changed->inputs);
+  return packed ? packed : changed;
 }
 
 bool is_cheap_mask(const Kernel& code) {

@@ -18,8 +18,9 @@ constexpr int few_queries = 16;
 // softmax.
 Value expand_attention(const op::Attention& a, const Values& inputs, const Target& target);
 
-// The same attention with its boolean mask as bits, and with their summary if it is long.
-Value pack_mask(op::Attention a, const Values& inputs);
+// The same attention with a boolean mask as bits, and their summary if it is long, or with a float32 mask as
+// a formula. No value if it has neither.
+Value for_tensor_cores(const op::Attention& a, const Values& inputs);
 
 // Whether an attention kernel does better to work out each element of its mask than to load it.
 bool is_cheap_mask(const Kernel& code);

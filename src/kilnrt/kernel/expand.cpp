@@ -194,9 +194,8 @@ std::unique_ptr<Network> expand(const Network& network, const Target& target) {
     if (old.as<op::Matmul>() && old.rank() == 2 && is_half(old.dtype()) && layer.network == first.get() &&
         is_constant[layer.inputs[1]->id] && !is_constant[layer.id])
       return align_depth(inputs, std::max(target.pixel_bytes / size_of(old.dtype()), 1));
-    if (const auto* a = old.as<op::Attention>(); a && target.packs_masks && is_half(old.dtype())) {
-      return inputs.back().dtype() == DType::boolean ? pack_mask(*a, inputs) : Value();
-    }
+    if (const auto* a = old.as<op::Attention>(); a && target.packs_masks && is_half(old.dtype()))
+      return for_tensor_cores(*a, inputs);
     if (const auto* a = old.as<op::Reduce>()) {
       return split_reduction(*a, inputs[0], old.shape(), target.least_parallel_rows);
     }

@@ -143,7 +143,8 @@ void verify(const Kernel& kernel) {
              "a stored value depends on an axis that the store does not run over");
     }
     for (const Node& node : kernel.nodes) {
-      expect(node.kind != Kind::load || node.buffer != store.buffer, "it loads what it stores");
+      expect(node.kind != Kind::load || node.buffer != store.buffer || store.buffer == none,
+             "it loads what it stores");
     }
   }
 }

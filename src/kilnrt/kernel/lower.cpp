@@ -7,6 +7,7 @@
 #include "kilnrt/kernel/attention.h"
 #include "kilnrt/kernel/elements.h"
 #include "kilnrt/kernel/expand.h"
+#include "kilnrt/kernel/formula.h"
 #include "kilnrt/kernel/layout.h"
 #include "kilnrt/kernel/narrow.h"
 #include "kilnrt/kernel/placement.h"
@@ -346,13 +347,15 @@ class Lowering {
       return view.strides[3] == 1 && is_aligned(view.offset) &&
              std::all_of(view.strides.begin(), view.strides.end() - 1, is_aligned);
     };
+    const size_t plain_inputs = in.size() - step.attributes.formula_operands;
     if (step.attributes.mask_is_packed) {
       step.mask = operand(in[3], in[3].dtype(), plain, has_whole_rows);
-    } else if (in.size() == 4) {
+    } else if (plain_inputs == 4) {
       if (is_on_tensor_cores) step.mask_code = mask_code(in[3]);
       if (!step.mask_code) step.mask = operand(in[3], in[3].dtype(), plain, any);
     }
-    if (in.size() == 5) step.summary = operand(in[4], in[4].dtype(), plain, any);
+    if (plain_inputs == 5) step.summary = operand(in[4], in[4].dtype(), plain, any);
+    if (!step.attributes.formula.empty()) step.mask_code = code_of_formula(x, Elements(result_, stored_));
     step.out = allocate(x, !wanted.empty() && wanted.back() == 3 ? wanted : plain);
     append({.work = step, .name = x->origin->node}, step.out.buffer);
     return step.out;

@@ -118,11 +118,23 @@ std::vector<Axes> walks_of(const Network& network, const std::vector<Placement>&
   return walks;
 }
 
+// Whether `user` takes its input number `i` into attention's formula, or is on the way there itself.
+bool feeds_formula(Value user, size_t i, bool is_on_the_way) {
+  const Value x = user->inputs[i];
+  // What is the same for all queries or all keys is small, and better stored.
+  const bool is_small = is<op::Broadcast>(user) && (x.rank() < 2 || x.size(-1) == 1 || x.size(-2) == 1);
+  const auto* attention = user.as<op::Attention>();
+  if (attention) return i + attention->formula_operands >= user->inputs.size();
+  return is_on_the_way && !is_small &&
+         (is<op::Gather>(user) ? i > 0 : is<op::Map>(user) || is_transparent(user));
+}
+
 struct Use {
   int count = 0;
   bool reread = false;
   bool at_run_time = false;
   bool as_levels = false;  // of a Dequantize. Nothing on the way to them is cheaper to store.
+  bool outside_formulas = false;
 };
 
 }  // namespace
@@ -164,7 +176,7 @@ std::vector<Placement> place(const Network& network, const Target& target) {
 
   // Uses and preferences pass backwards through views, to the layer that does the work.
   std::vector<Use> uses(layers.size());
-  const auto use_outside = [&](Value x) { uses[x->id] = {uses[x->id].count + 1, false, true}; };
+  const auto use_outside = [&](Value x) { uses[x->id] = {uses[x->id].count + 1, false, true, false, true}; };
   std::ranges::for_each(network.outputs, use_outside);
   std::ranges::for_each(network.updates, use_outside, &Update::value);
   for (auto layer = layers.rbegin(); layer != layers.rend(); ++layer) {
@@ -178,6 +190,7 @@ std::vector<Placement> place(const Network& network, const Target& target) {
       uses[id].count = std::min(uses[id].count + own.count, 2);
       uses[id].reread |= own.reread || rereads(user, i, target);
       uses[id].as_levels |= is<op::Dequantize>(user) && i == 0 && is<op::Map>(user->inputs[0]);
+      uses[id].outside_formulas |= !feeds_formula(user, i, !uses[user->id].outside_formulas);
       uses[id].at_run_time |= own.at_run_time || !result[user->id].constant;
       const Axes order = is_transparent(user) || is<op::Concat>(user)
                              ? order_behind(user, result[user->id].order)
@@ -209,8 +222,10 @@ std::vector<Placement> place(const Network& network, const Target& target) {
         (is<op::Concat>(x) && std::ssize(layer.inputs) > most_selected_parts);
     const bool worth_storing = uses[id].count > 1 || uses[id].reread || uses[id].as_levels ||
                                is<op::Convolution>(x) || (result[id].constant && uses[id].at_run_time);
-    result[id].stored =
-        is_step || inlined[id] > most_inlined_layers || (worth_storing && !trivial[id] && !is_transparent(x));
+    // A number for each query and key costs more to load than to work out again.
+    const bool is_formula = live[id] && !uses[id].outside_formulas && is<op::Map, op::Gather>(x);
+    result[id].stored = is_step || inlined[id] > most_inlined_layers ||
+                        (worth_storing && !trivial[id] && !is_transparent(x) && !is_formula);
     // An image that is enlarged an axis at a time should be transposed, if at all, while it is small.
     if (resamples[id] && uses[id].reread) result[id].order = walks[id];
   }

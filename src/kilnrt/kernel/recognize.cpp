@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kilnrt/kernel/expand.h"
+#include "kilnrt/kernel/formula.h"
 #include "kilnrt/network/builder.h"
 #include "kilnrt/network/rewrite.h"
 #include "kilnrt/network/switches.h"
@@ -17,6 +18,11 @@ Value small(Value x) { return x.as<op::Broadcast>() ? x->inputs[0] : x; }
 // The value of type `dtype` that x is the widened form of, if there is one.
 Value before_widening(Value x, DType dtype) {
   if (x.dtype() == dtype) return x;
+  if (x.as<op::Reshape>() || x.as<op::Permute>()) {
+    const Value source = before_widening(x->inputs[0], dtype);
+    if (!source) return {};
+    return x.as<op::Permute>() ? permute(source, x.as<op::Permute>()->order) : reshape(source, x.shape());
+  }
   const Value source = is_map(small(x), Fn::cast) ? small(x)->inputs[0] : Value();
   return source && source.dtype() == dtype ? broadcast(source, x.shape()) : Value();
 }
@@ -43,19 +49,19 @@ Value by_head(Value x, const Shape& like) {
 // one that stands for it in the new.
 class Tracker {
  public:
-  Tracker(const std::vector<int>& uses, Value old, Value now) : uses_(uses), old_(old), now_(now) {}
+  Tracker(const std::vector<int>& uses, Value old, Value now) : uses_(&uses), old_(old), now_(now) {}
 
   Value operator*() const { return now_; }
   // Whether nothing else needs the layer, so that it would not be computed anyway.
-  bool is_private() const { return uses_[old_->id] == 1 && name_of(old_->op) == name_of(now_->op); }
-  Tracker input(size_t i) const { return {uses_, old_->inputs[i], now_->inputs[i]}; }
+  bool is_private() const { return (*uses_)[old_->id] == 1 && name_of(old_->op) == name_of(now_->op); }
+  Tracker input(size_t i) const { return {*uses_, old_->inputs[i], now_->inputs[i]}; }
 
   Tracker unlabelled(DType dtype) const {
     return is_private() && only_relabels(now_, dtype) ? input(0).unlabelled(dtype) : *this;
   }
 
  private:
-  const std::vector<int>& uses_;
+  const std::vector<int>* uses_;
   Value old_, now_;
 };
 
@@ -140,10 +146,14 @@ Value mask_of(const Scores& scores, const Shape& shape) {
   return select(small(hidden), NAN, select(ne(small(sum), small(sum)), HUGE_VAL, small(sum)));
 }
 
+bool is_softmax_of_rows(const Tracker& at) {
+  const auto* softmax = (*at).as<op::Softmax>();
+  return softmax && at.is_private() && !softmax->log && softmax->axis == (*at).rank() - 1;
+}
+
 Value as_attention(const Tracker& weights, Value v, const Shape& result) {
   const Tracker at = weights.unlabelled(v.dtype());
-  const auto* softmax = (*at).as<op::Softmax>();
-  if (!softmax || !at.is_private() || softmax->log || softmax->axis != (*at).rank() - 1) return {};
+  if (!is_softmax_of_rows(at)) return {};
   const auto scores = parse_scores(at.input(0), v.dtype());
   if (!scores || !std::isnormal(static_cast<float>(scores->scale))) return {};
   // A kernel has one mask, of one type.
@@ -157,6 +167,44 @@ Value as_attention(const Tracker& weights, Value v, const Shape& result) {
   return reshape(attention(attributes, q, k, by_head(v, shape), mask_of(*scores, shape)), result);
 }
 
+// Whether x is `softmax`, but with zeros in the rows whose scores are all minus infinity.
+bool zeroes_blind_rows(Value x) {
+  if (!is_map(x, Fn::select) || literal_of(x->inputs[1]) != Scalar(0.0) || !x->inputs[2].as<op::Softmax>())
+    return false;
+  const Value blind = small(x->inputs[0]);
+  const auto* all = blind.as<op::Reduce>();
+  if (!all || *all != op::Reduce{Fn::min, {x.rank() - 1}} || !is_map(blind->inputs[0], Fn::eq)) return false;
+  const Values& compared = blind->inputs[0]->inputs;
+  return compared[0] == x->inputs[2]->inputs[0] && literal_of(compared[1]) == Scalar(-HUGE_VAL);
+}
+
+// For scores that go through any elementwise work. Heads that share keys may be rows of one product.
+Value as_attention_with_formula(const Tracker& weights, Value v, const Shape& result) {
+  const DType dtype = v.dtype();
+  Tracker at = weights.unlabelled(dtype);
+  if (at.is_private() && (*at).as<op::Reshape>()) at = at.input(0).unlabelled(dtype);
+  const bool is_safe = at.is_private() && zeroes_blind_rows(*at);
+  if (is_safe) at = at.input(2);
+  if (!is_softmax_of_rows(at) || (*at).rank() < 2 || (*at).size(-1) != v.size(-2)) return {};
+
+  const Shape shape = by_head(*at, (*at).shape()).shape();
+  const auto matrices = [](Value x) { return count_of({x.shape().begin(), x.shape().end() - 2}); };
+  const Expr groups = floordiv(matrices(v), max(shape[0], 1));
+  if (groups * shape[0] != matrices(v) || groups == 0 || mod(shape[1], max(groups, 1)) != 0) return {};
+  const Value product = product_behind((*at)->inputs[0], [&](Value x) {
+    return x->inputs.size() == 2 && matrices(x) == matrices(v) && x.size(-1) == shape[3] &&
+           before_widening(x->inputs[0], dtype) && before_widening(x->inputs[1], dtype);
+  });
+  if (!product) return {};
+  const Value q = before_widening(product->inputs[0], dtype);
+  const auto by_group = [&](Value x) { return reshape(x, {shape[0], groups, x.size(-2), x.size(-1)}); };
+  const Values qkv = {reshape(q, {shape[0], shape[1], shape[2], q.size(-1)}),
+                      by_group(transpose(before_widening(product->inputs[1], dtype), -1, -2)), by_group(v)};
+  const Value mixed = attention_with_formula({.scale = 1, .causal = false, .spelled_out = !is_safe}, qkv,
+                                             product, (*at)->inputs[0]);
+  return mixed ? reshape(mixed, result) : mixed;
+}
+
 }  // namespace
 
 std::unique_ptr<Network> recognize_attention(const Network& network, const Target& target) {
@@ -168,7 +216,10 @@ std::unique_ptr<Network> recognize_attention(const Network& network, const Targe
   return rewrite(network, [&](Network& /*into*/, const Layer& layer, const Values& in) {
     if (!enabled || layer.network != &network || !Value(&layer).as<op::Matmul>() || in.size() != 2)
       return Value();
-    const Value result = as_attention({uses, layer.inputs[0], in[0]}, in[1], layer.type.shape);
+    const Tracker weights(uses, layer.inputs[0], in[0]);
+    Value result = as_attention(weights, in[1], layer.type.shape);
+    if (!result && target.packs_masks && is_half(layer.type.dtype))
+      result = as_attention_with_formula(weights, in[1], layer.type.shape);
     return result && stays_whole(*(result.as<op::Attention>() ? result : result->inputs[0]), target)
                ? result
                : Value();

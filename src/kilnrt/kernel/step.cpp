@@ -111,6 +111,7 @@ std::vector<BufferId> reads_of(const Step& step) {
       const bool own_product = result != nullptr && node.buffer == result->buffer;
       if (node.kind == Node::Kind::load && !own_product) buffers.push_back(node.buffer);
     }
+    std::erase(buffers, none);
   }
   return distinct(std::move(buffers));
 }

@@ -101,7 +101,8 @@ struct Attention {
   std::optional<View> summary = {};  // of a packed mask, as kernel/attention.h describes it
   // i64 [B, S]. With it, key s of batch b lies key_rows[b, s] strides along axis 2 of `k` and of `v`.
   std::optional<View> key_rows = {};
-  // In place of `mask`: one that is added, as scalar code over [B, H, L, S]. Its one store has no buffer.
+  // Scalar code over [B, H, L, S], whose one store has no buffer. It is the attributes' formula, in which a
+  // load from no buffer is the score. Without a formula it is a mask that is added, in place of `mask`.
   std::optional<Kernel> mask_code = {};
 
   bool is_masked() const { return mask || mask_code; }

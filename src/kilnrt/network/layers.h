@@ -232,11 +232,25 @@ struct Attention {
   // Set only by lowering, where the model has a plain softmax between two products. As there, such a query
   // gives NaN, and a score is rounded to the type of a mask that is added to it.
   bool spelled_out = false;
-  // Only if spelled out: a negative number that replaces the scaled score where the mask is false or NaN.
+  // Set only by lowering: a negative number that replaces the scaled score where the mask is false or NaN.
   std::optional<double> fill = {};
   // Set only by lowering: the mask is boolean, and comes as i16 words of 16 keys each, the first lowest.
   // Set bits fill each row to a multiple of 64 keys. A fifth input may summarise it (kernel/attention.h).
   bool mask_is_packed = false;
+
+  // An elementwise operation. An argument is 0 for the scaled score, n for the nth term, or -n for the nth
+  // operand.
+  struct Term {
+    Fn fn;
+    DType dtype;
+    std::vector<int> arguments;
+    bool operator==(const Term&) const = default;
+  };
+  // Set only by lowering: the last term replaces each score that the mask, if any, shows. That mask is
+  // boolean. The operands are the last inputs, each [B, H, L, S].
+  std::vector<Term> formula = {};
+  size_t formula_operands = 0;
+
   bool operator==(const Attention&) const = default;
 };
 

@@ -1,6 +1,7 @@
 #include "kilnrt/network/rewrite.h"
 
 #include <algorithm>
+#include <set>
 
 #include "kilnrt/base/hooks.h"
 
@@ -52,6 +53,18 @@ std::vector<Values> users_of(const Network& network) {
     for (const Value input : layer.inputs) users[input->id].emplace_back(&layer);
   }
   return users;
+}
+
+bool depends_on(Value x, Value source) {
+  std::set<int> seen;
+  for (Values open = {x}; !open.empty();) {
+    const Value at = open.back();
+    open.pop_back();
+    if (at == source) return true;
+    if (at->id > source->id && seen.insert(at->id).second)
+      open.insert(open.end(), at->inputs.begin(), at->inputs.end());
+  }
+  return false;
 }
 
 std::vector<bool> constant_layers(const Network& network) {

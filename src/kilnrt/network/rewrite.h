@@ -10,6 +10,8 @@ std::vector<bool> live_layers(const Network& network);
 // For each layer, the live layers that take it as an input, once for each use.
 std::vector<Values> users_of(const Network& network);
 
+bool depends_on(Value x, Value source);
+
 // For each layer, whether it depends on weights and literals alone, and on no size symbol.
 std::vector<bool> constant_layers(const Network& network);
 

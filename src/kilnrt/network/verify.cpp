@@ -337,7 +337,7 @@ class Verifier {
   }
 
   void check(const op::Attention& a) const {
-    inputs(3, a.mask_is_packed ? 5 : 4);
+    inputs(3 + a.formula_operands, (a.mask_is_packed ? 5 : 4) + a.formula_operands);
     own_type(0, 3);
     expect(is_float(dtype_), "the dtype is not floating");
     expect(rank() == 4 && in_[0].rank() == 4 && in_[1].rank() == 4, "a rank is not 4");
@@ -346,7 +346,7 @@ class Verifier {
     same(in_[2].shape(), {shape_[0], k[1], k[2], shape_[3]});
     same({k[0], mod(shape_[1], k[1])}, {shape_[0], 0});
     const Expr row = a.mask_is_packed ? 4 * ceildiv(k[2], 64) : k[2];
-    if (in_.size() >= 4) same(in_[3].shape(), {shape_[0], shape_[1], shape_[2], row});
+    if (in_.size() >= 4 + a.formula_operands) same(in_[3].shape(), {shape_[0], shape_[1], shape_[2], row});
   }
 
   void check(const op::Bind& a) const {

@@ -5,6 +5,8 @@
 #include "kilnrt/convert/composite.h"
 #include "kilnrt/convert/graphs.h"
 #include "kilnrt/convert/layout.h"
+#include "kilnrt/network/grouped.h"
+#include "kilnrt/network/rewrite.h"
 
 namespace kilnrt {
 namespace {
@@ -46,16 +48,6 @@ Value for_all_scores(const Call& c, const aten::Graph& graph, const Values& oper
   return run_graph(c, graph, operands, captured, values_among(captured)).at(0);
 }
 
-bool depends_on(Value x, Value source) {
-  std::vector<bool> seen(x->id + 1);
-  const auto search = [&](const auto& self, Value at) -> bool {
-    if (at->id <= source->id || seen[at->id]) return at == source;
-    seen[at->id] = true;
-    return std::ranges::any_of(at->inputs, [&](Value input) { return self(self, input); });
-  };
-  return search(search, x);
-}
-
 // What the score function adds to the score, if that is all it does, as with ALiBi or relative positions.
 Value bias_in(Value changed, Value score) {
   const auto* step = changed.as<op::Map>();
@@ -76,12 +68,8 @@ Datum flex_attention(const Call& c) {
   const auto for_batch = [&](Value x) { return broadcast(x, with_size(x.shape(), 0, q.size(0))); };
   const Value k = for_batch(c.tensor_at(1)), v = for_batch(c.tensor_at(2));
   const Shape shape = with_size(q.shape(), 3, k.size(2));
-  const auto by_head = [&](Value x) {
-    const Shape groups = {x.size(0), x.size(1), floordiv(q.size(1), x.size(1)), x.size(2), x.size(3)};
-    return reshape(broadcast(unsqueeze(x, 2), groups), with_size(x.shape(), 1, q.size(1)));
-  };
 
-  const Value product = matmul(widen(q), transpose(widen(by_head(k)), 2, 3));
+  const Value product = matmul_by_heads(widen(q), transpose(widen(k), 2, 3));
   const Value plain = product * value_of(c.network(), c.at(5), product.dtype());
   const Values places = all_positions(c.network(), shape);
   const Value mask =
@@ -101,7 +89,8 @@ Datum flex_attention(const Call& c) {
                        : bias        ? bias
                                      : shown);
   } else {
-    result = matmul(cast(select(is_hidden, 0, softmax(scores, 3)), v.dtype()), by_head(v));
+    const Value is_blind = reduce(Fn::min, eq(scores, -HUGE_VAL), {3});
+    result = matmul_by_heads(cast(select(is_blind, 0, softmax(scores, 3)), v.dtype()), v);
   }
   // The statistics are to base 2.
   const auto statistic = [&](Value x, size_t index) {

@@ -1,25 +1,21 @@
 // Attention over a paged cache. python/kilnrt/pytorch/generation/attention.py defines the operator.
 #include "kilnrt/convert/composite.h"
+#include "kilnrt/network/grouped.h"
 
 namespace kilnrt {
 namespace {
 
 // Attention as a product, a softmax and a product, for what its layer cannot do between them.
 Value spelled_out(const Call& c, Value q, Value k, Value v, Value visible, Value bias) {
-  const auto grouped = [&](Value x) {
-    return reshape(x, {x.size(0), k.size(1), floordiv(q.size(1), k.size(1)) * q.size(2), x.size(3)});
-  };
-  const auto ungrouped = [&](Value x) { return reshape(x, {q.size(0), q.size(1), q.size(2), x.size(3)}); };
-  Value scores = ungrouped(matmul(grouped(widen(q)), transpose(widen(k), 2, 3))) * c.real("scale");
-  if (c.has("softcap")) scores = tanh(scores / c.real("softcap")) * c.real("softcap");
+  Value scores = matmul_by_heads(widen(q), transpose(widen(k), 2, 3)) * c.real("scale");
+  if (c.has("softcap")) scores = tanh(scores * (1 / c.real("softcap"))) * c.real("softcap");
   scores = select(visible, bias ? scores + widen(bias) : scores, -HUGE_VAL);
+  if (!c.has("sinks")) return matmul_by_heads(cast(softmax(scores, 3), v.dtype()), v);
 
-  const Value sinks = c.has("sinks") ? along_axis(cast(c.tensor("sinks"), scores.dtype()), 1, 4) : Value();
-  Value top = reduce(Fn::max, scores, {3});
-  if (sinks) top = maximum(top, sinks);
+  const Value sinks = along_axis(cast(c.tensor("sinks"), scores.dtype()), 1, 4);
+  const Value top = maximum(reduce(Fn::max, scores, {3}), sinks);
   const Value weights = exp(scores - top);
-  const Value whole = sinks ? sum(weights, {3}) + exp(sinks - top) : sum(weights, {3});
-  return ungrouped(matmul(grouped(cast(weights / whole, v.dtype())), v));
+  return matmul_by_heads(cast(weights / (sum(weights, {3}) + exp(sinks - top)), v.dtype()), v);
 }
 
 // Each sequence becomes a row of a batch, padded to the most queries and keys that any of them has.

@@ -101,6 +101,12 @@ DEVICE void load_fragment(unsigned (&r)[4], const void* row) {
                : "r"(shared_address(row)));
 }
 
+DEVICE void load_transposed(unsigned (&r)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(row)));
+}
+
 // Tensor cores would truncate.
 DEVICE unsigned to_tf32(unsigned bits) {
   asm("cvt.rna.tf32.f32 %0, %0;" : "+r"(bits));

@@ -16,17 +16,32 @@ struct Position {
 static Position threadIdx, blockIdx, gridDim;
 static ucontext_t scheduler, threads[1024];
 
-static inline void __syncthreads() { swapcontext(&threads[threadIdx.x], &scheduler); }
+static bool is_at_barrier[1024];
+
+// The threads of a warp are in step if each gives up its turn here.
+DEVICE void __syncwarp() { swapcontext(&threads[threadIdx.x], &scheduler); }
+DEVICE void __syncthreads() { is_at_barrier[threadIdx.x] = true, __syncwarp(); }
+
+DEVICE int min(int a, int b) { return a < b ? a : b; }
+DEVICE int max(int a, int b) { return a > b ? a : b; }
+DEVICE int __clzll(unsigned long long x) { return __builtin_clzll(x); }
 
 template <typename T>
 T from_lane_xor(T value, int mask) {
   static T lanes[1024];
   lanes[threadIdx.x] = value;
-  __syncthreads();
+  __syncwarp();
   value = lanes[threadIdx.x ^ mask];
-  __syncthreads();
+  __syncwarp();
   return value;
 }
+
+DEVICE int __reduce_min_sync(unsigned, int x) {
+  for (int mask = 1; mask < 32; mask *= 2) x = min(x, from_lane_xor(x, mask));
+  return x;
+}
+DEVICE int __reduce_max_sync(unsigned lanes, int x) { return -__reduce_min_sync(lanes, -x); }
+DEVICE bool __all_sync(unsigned lanes, bool x) { return __reduce_min_sync(lanes, x); }
 
 template <typename T>
 T atomicCAS(T* address, T expected, T value) {
@@ -70,7 +85,6 @@ DEVICE void start_copy(void* to, const void* from, bool exists) {
 DEVICE void end_group_of_copies() {}
 template <int PENDING>
 void wait_for_groups() {}
-DEVICE void __syncwarp() { __syncthreads(); }
 DEVICE void prefetch(const void*, int) {}
 DEVICE void wait_for_copies() {}
 DEVICE void wait_for_inputs() {}
@@ -97,10 +111,21 @@ unsigned fma_of_pairs(unsigned a, unsigned b, unsigned c) {
 DEVICE void load_fragment(unsigned (&r)[4], const void* row) {
   static const unsigned* rows[1024];
   rows[threadIdx.x] = (const unsigned*)row;
-  __syncthreads();
+  __syncwarp();
   for (int i = 0; i < 4; ++i)
     r[i] = rows[threadIdx.x / 32 * 32 + 8 * i + threadIdx.x % 32 / 4][threadIdx.x % 4];
-  __syncthreads();
+  __syncwarp();
+}
+
+DEVICE void load_transposed(unsigned (&r)[4], const void* row) {
+  static const unsigned short* rows[1024];
+  rows[threadIdx.x] = (const unsigned short*)row;
+  __syncwarp();
+  for (int i = 0; i < 4; ++i) {
+    const unsigned short** two = rows + threadIdx.x / 32 * 32 + 8 * i + threadIdx.x % 4 * 2;
+    r[i] = two[0][threadIdx.x % 32 / 4] | (unsigned)two[1][threadIdx.x % 32 / 4] << 16;
+  }
+  __syncwarp();
 }
 
 DEVICE unsigned to_tf32(unsigned bits) { return ~bits & 0x7f800000 ? (bits + 0x1000) & ~0x1fffU : bits; }
@@ -119,7 +144,7 @@ void multiply_fragments(Sum (&d)[4], const unsigned (&a)[4], unsigned b0, unsign
   const unsigned b[] = {b0, b1};
   for (int i = 0; i < 4 * ITEMS; ++i) left[threadIdx.x][i / ITEMS][i % ITEMS] = number_of(((const T*)a)[i]);
   for (int i = 0; i < 2 * ITEMS; ++i) right[threadIdx.x][i / ITEMS][i % ITEMS] = number_of(((const T*)b)[i]);
-  __syncthreads();
+  __syncwarp();
   for (int i = 0; i < 4; ++i) {
     const unsigned row = threadIdx.x / 4 * 4,
                    column = threadIdx.x / 32 * 32 + (threadIdx.x % 4 * 2 + i % 2) * 4;
@@ -128,7 +153,7 @@ void multiply_fragments(Sum (&d)[4], const unsigned (&a)[4], unsigned b0, unsign
         d[i] += left[row + word % 4][word / 4 * 2 + i / 2][k] * right[column + word % 4][word / 4][k];
     }
   }
-  __syncthreads();
+  __syncwarp();
 }
 
 #undef DEVICE
@@ -156,9 +181,13 @@ static void run_block_in_turns(unsigned count) {
     is_finished[i] = false;
   }
   for (finished_threads = 0; finished_threads < count;) {
+    bool all_wait = true;
     for (threadIdx.x = 0; threadIdx.x < count; ++threadIdx.x) {
-      if (!is_finished[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]);
+      if (is_finished[threadIdx.x] || is_at_barrier[threadIdx.x]) continue;
+      all_wait = false;
+      swapcontext(&scheduler, &threads[threadIdx.x]);
     }
+    if (all_wait) memset(is_at_barrier, 0, count);
   }
 }
 

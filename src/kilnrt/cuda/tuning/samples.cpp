@@ -138,7 +138,7 @@ bool can_run(const Problem& problem, const Sample& sample) {
   const kernel::Step step = specialize(problem.step, sample.sizes);
   bool fits = true;
   const auto check = [&](kernel::BufferId buffer, const Expr& index) {
-    fits &= is_within(index, problem.buffers[buffer], sample.sizes);
+    fits &= buffer == kernel::none || is_within(index, problem.buffers[buffer], sample.sizes);
   };
   for (const kernel::View& view : views_of(step)) {
     Shape index;
@@ -150,7 +150,7 @@ bool can_run(const Problem& problem, const Sample& sample) {
       if (node.kind == kernel::Node::Kind::load && node.mask == kernel::none) check(node.buffer, node.index);
     }
     for (const kernel::Store& store : code->stores) {
-      if (store.mask == kernel::none && store.buffer != kernel::none) check(store.buffer, store.index);
+      if (store.mask == kernel::none) check(store.buffer, store.index);
     }
   }
   return fits;

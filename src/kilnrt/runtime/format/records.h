@@ -201,7 +201,8 @@ KILNRT_RECORD(op::Convolution, "convolution", field(1, "windows", r.windows), fi
               field(3, "transposed", r.transposed))
 // A saved network is not yet lowered.
 KILNRT_RECORD(op::Attention, "attention", field(1, "scale", r.scale), field(2, "causal", r.causal),
-              Unsaved(r.spelled_out), Unsaved(r.fill), Unsaved(r.mask_is_packed))
+              Unsaved(r.spelled_out), Unsaved(r.fill), Unsaved(r.mask_is_packed), Unsaved(r.formula),
+              Unsaved(r.formula_operands))
 KILNRT_RECORD(op::Bind, "bind", field(1, "symbol", r.symbol))
 KILNRT_RECORD(op::Check, "check", field(1, "message", r.message))
 KILNRT_RECORD(op::If, "if", field(1, "then", r.then_branch), field(2, "else", r.else_branch))

@@ -113,14 +113,15 @@ bool suits_attention_kernel(const Layer& layer) {
   const auto fits = [](const Expr& head_dim) {
     return head_dim.is_constant() && head_dim.value() % 8 == 0 && head_dim.value() <= 256;
   };
+  const auto& a = std::get<op::Attention>(layer.op);
   const DType mask = layer.inputs.back().dtype();
   // The float32 kernel gives each block all the keys, which is slow for a few queries over many.
   const bool is_lopsided =
       provably_at_most(layer.inputs[0].size(2), 4) && !provably_at_most(layer.inputs[1].size(2), 256);
   return (is_half(layer.type.dtype) || (layer.type.dtype == DType::f32 && !is_lopsided)) &&
          fits(layer.inputs[1].size(3)) && fits(layer.inputs[2].size(3)) &&
-         (mask == DType::boolean || arithmetic_type(mask) == DType::f32 ||
-          std::get<op::Attention>(layer.op).mask_is_packed);
+         (mask == DType::boolean || arithmetic_type(mask) == DType::f32 || a.mask_is_packed ||
+          !a.formula.empty());
 }
 
 Candidates attention_candidates(const Attention& a, const Setting& setting) {

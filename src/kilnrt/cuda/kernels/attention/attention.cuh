@@ -12,12 +12,6 @@ constexpr int KEY_PITCH = 16 * HEAD_DIM_16 + 8;
 constexpr int VALUE_PITCH = 16 * VALUE_16 + 8;
 constexpr int STAGE_ELEMENTS = STAGE_KEYS * (KEY_PITCH + VALUE_PITCH);
 
-DEVICE void load_transposed(unsigned (&r)[4], const Element* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-               : "r"(shared_address(row)));
-}
-
 DEVICE void attend(const Params& p, Running& state, const unsigned (&queries)[HEAD_DIM_16][4],
                    const Element* keys, const Element* values, const Masks& masks, const Corner& corner) {
   const int lane = threadIdx.x % 32;
@@ -156,7 +150,7 @@ KERNEL(kilnrt_attention, THREADS) {
 #pragma unroll 1
   for (int i = 0; i < AHEAD; ++i) {
     copy_stage(i);
-    asm volatile("cp.async.commit_group;");
+    end_group_of_copies();
   }
 
   Running state = {{MINUS_INFINITY, MINUS_INFINITY}};
@@ -166,11 +160,11 @@ KERNEL(kilnrt_attention, THREADS) {
     const int key = first_key + i * stride + key_warp * WARP_KEYS;
     Masks masks;
     const Corner corner{batch, head, query, key};
-    load_masks(p, masks, corner, true);
-    asm volatile("cp.async.wait_group %0;" ::"n"(AHEAD - 1) : "memory");
+    load_masks(p, masks, corner, true, false);
+    wait_for_groups<AHEAD - 1>();
     __syncthreads();
     if (AHEAD < STAGES) copy_stage(i + AHEAD);
-    asm volatile("cp.async.commit_group;");
+    end_group_of_copies();
     if (i == 0) {
 #pragma unroll
       for (int d = 0; d < HEAD_DIM_16; ++d) {

@@ -90,7 +90,7 @@ KERNEL(kilnrt_attention, THREADS, RESIDENTS) {
     const int key = stage * WARP_KEYS;
     Masks masks;
     const Corner corner{place.batch, place.head, query, key};
-    load_masks(p, masks, corner, true);
+    load_masks(p, masks, corner, true, false);
     barrier_wait(shared.filled(stage % STAGES), stage / STAGES % 2);
     __syncwarp();
     if (warpgroup_query < QUERIES && !(CAUSAL && key > warpgroup_query + 63))

@@ -43,6 +43,8 @@ std::string masked_score(const Attention& a, const std::string& score) {
   const std::optional<double> fill = a.attributes.fill;
   const DType dtype = mask_type(a);
   if (!a.is_masked()) return score;
+  if (has_formula(a))
+    return str("mask ? changed : ", fill ? number(*fill) : score + " + " + number(-HUGE_VAL));
   if (dtype == DType::boolean)
     return str("mask ? ", score, " : ", fill ? number(*fill) : score + " + " + number(-HUGE_VAL));
   const bool rounds = a.attributes.spelled_out && is_half(dtype);
@@ -59,8 +61,10 @@ void define_mask(Source& source, const Attention& a) {
   source.define("UNIT", number((scales_first ? 1 : scale) * std::numbers::log2e));
   // A mask may add the lowest number there is, which cannot be scaled before it is subtracted.
   source.define("SCORES_ARE_HUGE", scales_first || a.q.dtype == DType::bf16);
-  source.line("DEVICE float masked(float score, ", adds ? "float" : "bool", " mask) { return ",
-              masked_score(a, scales_first ? "score * " + number(scale) : "score"), "; }");
+  source.define("SCALE", number(scale));
+  const char* mask = has_formula(a) ? "bool mask, float changed" : adds ? "float mask" : "bool mask";
+  source.line("DEVICE float masked(float score, ", mask, ") { return ",
+              masked_score(a, scales_first ? "score * SCALE" : "score"), "; }");
   if (a.mask) define_rows(source, "mask_row", *a.mask, a.q.sizes[1]);
   if (a.summary) define_rows(source, "summary_row", *a.summary, a.q.sizes[1]);
   source.line(
@@ -76,6 +80,8 @@ bool rows_are_aligned(const View& view, int elements) {
   const auto fits = [&](int i) { return view.sizes[i] == 1 || provably_multiple(view.strides[i], elements); };
   return provably_multiple(view.offset, elements) && fits(0) && fits(1) && fits(2);
 }
+
+bool has_formula(const Attention& a) { return !a.attributes.formula.empty(); }
 
 DType mask_type(const Attention& a) {
   if (a.mask_code) return a.mask_code->nodes[a.mask_code->stores[0].value].dtype;

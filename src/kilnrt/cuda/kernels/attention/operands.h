@@ -8,7 +8,9 @@ namespace kilnrt::cuda {
 // Whether every row of a view of rank 4 starts at a multiple of `elements`.
 bool rows_are_aligned(const kernel::View& view, int elements);
 
-// Boolean if it is packed, or there is none.
+bool has_formula(const kernel::Attention& attention);
+
+// Of what its code gives, if it has any. Else boolean if the mask is packed, or there is none.
 DType mask_type(const kernel::Attention& attention);
 
 // The condition on which a kernel is to leave out keys that the mask hides.

@@ -43,8 +43,7 @@ bool may_skip(const Attention& a) { return skips(a) != 0; }
 bool complete(Pipeline& t, const Attention& a, const Gpu& gpu) {
   constexpr int other_registers = 28;
   if (a.summary && t.keys % kernel::summary_side != 0) return false;
-  const int masks = a.attributes.mask_is_packed ? t.keys / 32 : t.mask.registers;
-  if (head_dim(a.v) / 2 + t.keys * 3 / 4 + masks + other_registers > t.registers()) return false;
+  if (head_dim(a.v) / 2 + t.keys * 3 / 4 + t.mask.registers + other_registers > t.registers()) return false;
   for (const auto& [stages, query_slots] : {std::pair(3, 2), {2, 2}, {2, 1}}) {
     t.stages = stages, t.query_slots = query_slots;
     if (shared_bytes(t, a) <= gpu.shared_bytes) return true;

@@ -171,7 +171,7 @@ struct Producer {
 // --- The consumers
 
 // Shallow heads are bound by exp. Their warpgroups spread out better if a turn lasts until the scores are in.
-constexpr bool HOLDS_TURN = WARPGROUPS > 2 && !MASK_IS_ADDED;
+constexpr bool HOLDS_TURN = WARPGROUPS > 2 && !MASK_HAS_CODE;
 
 DEVICE void wait_for_turn(int warpgroup) {
   asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
@@ -288,7 +288,7 @@ DEVICE void consume(const Params& p, Shared shared, int warpgroup) {
                 uniform(job.first_query) + own_query};
     }
     corner.key = uniform(job.key);
-    if (!is_shown) load_masks(p, masks, corner, is_first);
+    load_masks(p, masks, corner, is_first, is_shown);
     Scores scores;
     barrier_wait(shared.values_filled(slot), parity);
     wait_for_turn(warpgroup);
@@ -300,7 +300,7 @@ DEVICE void consume(const Params& p, Shared shared, int warpgroup) {
     if (!HOLDS_TURN) pass_turn(warpgroup);
     // This wait is over already. It keeps the assembler from using the mask's loads before the products
     // start.
-    if (MASK_IS_ADDED) barrier_wait(shared.keys_filled(slot), parity);
+    if (MASK_HAS_CODE) barrier_wait(shared.keys_filled(slot), parity);
     wgmma_wait<1>();
     pin_fragments(scores);
     if (speaks) barrier_arrive(shared.keys_emptied(slot));

@@ -1,9 +1,12 @@
 #include "kilnrt/cuda/kernels/attention/softmax.h"
 
 #include <algorithm>
+#include <numeric>
+#include <set>
 
 #include "kilnrt/cuda/codegen/scalar.h"
 #include "kilnrt/cuda/kernels/attention/operands.h"
+#include "kilnrt/kernel/attention.h"
 #include "kilnrt/kernel/emitter.h"
 
 namespace kilnrt::cuda {
@@ -27,25 +30,61 @@ Kernel code_of_mask(const Attention& a) {
   return code.finish(axes, {}, {{none, 0, element}});
 }
 
+bool is_score(const Node& node) { return node.kind == Kind::load && node.buffer == none; }
+
+// A warp's keys start at a multiple of this. Skipping goes by the squares of the summary.
+int step_of(const Attention& a, int keys) { return a.summary ? std::gcd(keys, kernel::summary_side) : keys; }
+
 // The mask of one thread in one row, with a store for each pair of keys: tensor cores deal out 8 keys to a
-// quad of threads. Its axes are the batch, head, row, block of keys, thread in the quad, and lane.
+// quad of threads. Its axes are the batch, head, row, step of keys, thread in the quad, and lane.
 // Equal loads become one, which is what makes a bias of low rank cheap.
-Kernel dealt_to_threads(const Kernel& mask, int keys) {
+Kernel dealt_to_threads(const Attention& a, int keys) {
+  const Kernel mask = code_of_mask(a);
   const Expr& length = mask.axes[3].extent();
-  const Expr block = Expr::variable(max(ceildiv(length, keys), 2));
+  const int step = step_of(a, keys);
+  const Expr block = Expr::variable(max(ceildiv(length, step), 2));
   const Expr quad = Expr::variable(4), lane = Expr::variable(2);
-  const bool is_ragged = !provably_multiple(length, keys);
+  const bool has_lookups = std::ranges::count(mask.nodes, Kind::let, &Node::kind) > 0;
   kernel::Emitter code;
   std::vector<kernel::Store> pairs;
   for (int first = 0; first < keys; first += 8) {
-    const Expr key = block * keys + first + 2 * quad + lane;
-    const NodeId exists = is_ragged ? code.test(length - 1 - key) : none;
+    const bool is_ragged = first >= step || !provably_multiple(length, step);
+    Expr key = block * step + first + 2 * quad + lane;
+    // A key that does not exist would make a lookup report a fault.
+    if (is_ragged && has_lookups) key = min(key, length - 1);
+    const NodeId exists = is_ragged && !has_lookups ? code.test(length - 1 - key) : none;
     const auto guard = [&](const Node& load) {
+      if (is_score(load)) return code.load(none, load.dtype, first / 2 + lane, none);
       return code.load(load.buffer, load.dtype, load.index, code.both(load.mask, exists));
     };
-    pairs.push_back(code.copy(mask, {{mask.axes[3], key}}, guard)[0]);
+    ExprMap<Expr> replacements = {{mask.axes[3], key}};
+    for (const Node& node : mask.nodes) {
+      if (node.kind == Kind::let) replacements[node.index] = Expr::variable(node.index.extent());
+    }
+    pairs.push_back(code.copy(mask, replacements, guard)[0]);
   }
   return code.finish({mask.axes[0], mask.axes[1], mask.axes[2], block, quad, lane}, {}, pairs);
+}
+
+// The loads that start before the scores are known: those whose place is plain, of the first few buffers.
+std::vector<NodeId> early_loads(const Kernel& dealt) {
+  constexpr size_t most_buffers = 3;
+  std::vector<bool> is_plain;
+  std::set<kernel::BufferId> buffers;
+  std::vector<NodeId> loads;
+  for (const Node& node : dealt.nodes) {
+    const auto is_known = [&](const Expr& e) {
+      return !e.is_variable() || std::ranges::count(dealt.axes, e) > 0;
+    };
+    const auto id = static_cast<NodeId>(is_plain.size());
+    is_plain.push_back(std::ranges::all_of(symbols_of(node.index), is_known) &&
+                       std::ranges::all_of(operands_of(dealt, id), [&](NodeId i) { return is_plain[i]; }));
+    if (node.kind != Kind::load) continue;
+    if (is_plain[id] && !is_score(node) && (buffers.contains(node.buffer) || buffers.size() < most_buffers))
+      buffers.insert(node.buffer), loads.push_back(id);
+    is_plain[id] = false;
+  }
+  return loads;
 }
 
 // The two loads, if the node is their sum in their own half type.
@@ -68,15 +107,19 @@ std::vector<NodeId> half_addends(const Kernel& kernel, NodeId id) {
 class MaskWriter {
  public:
   MaskWriter(Source& source, const Kernel& dealt)
-      : source_(source), code_(source, dealt, dealt.axes[5]), kernel_(code_.kernel()) {
+      : source_(source),
+        code_(source, dealt, dealt.axes[5]),
+        kernel_(code_.kernel()),
+        loads_(early_loads(dealt)) {
     const char* names[] = {"batch", "head", "row", "block", "(I)(threadIdx.x % 4)"};
     for (int i = 0; i < 5; ++i) source.rename(kernel_.axes[i], names[i]);
     for (NodeId id = 0; id < std::ssize(kernel_.nodes); ++id) {
-      if (kernel_.nodes[id].kind == Kind::load) loads_.push_back(id);
+      if (is_score(kernel_.nodes[id]))
+        code_.set_value(id, str("(scores[", kernel_.nodes[id].index.offset(), " + l] * SCALE)"));
     }
   }
 
-  void write() {
+  void write(bool is_formula) {
     source_.line("struct RowMask {");
     for (const NodeId id : loads_) {
       const char* type = stored_type(kernel_.nodes[id].dtype);
@@ -89,15 +132,12 @@ class MaskWriter {
     const std::string place = "I batch, I head, I row, I block";
     code_.scoped(str("DEVICE void fetch_mask(const Params& p, RowMask& m, ", place, ", bool fresh)"), [&] {
       code_.scoped("if (fresh)", [&] { fetch(false); });
-      code_.scoped("if (block * WARP_KEYS < KEYS)", [&] { fetch(true); });
+      code_.scoped("if (block * KEY_STEP < KEYS)", [&] { fetch(true); });
     });
-    code_.scoped(str("DEVICE void apply_mask(const Params& p, const RowMask& m, ", place, ", float* scores)"),
-                 [&] {
-                   for (size_t pair = 0; pair < kernel_.stores.size(); ++pair) {
-                     const std::string score = str("scores[", 4 * pair, " + l]");
-                     code_.for_lanes(true, str(score, " = masked(", score, ", ", compute(pair), ")"));
-                   }
-                 });
+    source_.line("template <typename Shows>");
+    code_.scoped(str("DEVICE void apply_mask(const Params& p, const RowMask& m, ", place,
+                     ", float* scores, Shows shows)"),
+                 [&] { code_.reporting_faults_last([&] { apply(is_formula); }); });
   }
 
  private:
@@ -121,6 +161,14 @@ class MaskWriter {
     }
   }
 
+  void apply(bool is_formula) {
+    for (size_t pair = 0; pair < kernel_.stores.size(); ++pair) {
+      const std::string score = str("scores[", 4 * pair, " + l]");
+      const std::string shows = is_formula ? str("shows(", 4 * pair, " + l), ") : "";
+      code_.for_lanes(true, str(score, " = masked(", score, ", ", shows, compute(pair), ")"));
+    }
+  }
+
   std::string compute(size_t pair) {
     const NodeId id = kernel_.stores[pair].value;
     const std::vector<NodeId> addends = half_addends(kernel_, id);
@@ -131,9 +179,8 @@ class MaskWriter {
     };
     const char* type = stored_type(kernel_.nodes[id].dtype);
     const char* one = kernel_.nodes[id].dtype == DType::f16 ? "0x3c003c00" : "0x3f803f80";
-    source_.line("Pack<", type, ", 2> sum", pair, ";\nasm(\"fma.rn.", type,
-                 "x2 %0, %1, %2, %3;\" : \"=r\"(sum", pair, ".words[0]) : \"r\"(", word(addends[0]),
-                 "), \"r\"(", one, "), \"r\"(", word(addends[1]), "));");
+    source_.line("const Pack<", type, ", 2> sum", pair, " = {fma_of_pairs<", type, ">(", word(addends[0]),
+                 ", ", one, ", ", word(addends[1]), ")};");
     return str("widen(sum", pair, "[l])");
   }
 
@@ -148,17 +195,18 @@ class MaskWriter {
 void define_softmax(Source& source, const Attention& a, int keys) {
   source.define("WARP_KEYS", keys);
   source.define("MASK_IS_PACKED", a.attributes.mask_is_packed);
-  source.define("MASK_IS_ADDED", mask_type(a) != DType::boolean);
-  if (mask_type(a) != DType::boolean) MaskWriter(source, dealt_to_threads(code_of_mask(a), keys)).write();
+  source.define("KEY_STEP", step_of(a, keys));
+  source.define("MASK_HAS_CODE", mask_type(a) != DType::boolean);
+  if (mask_type(a) != DType::boolean) MaskWriter(source, dealt_to_threads(a, keys)).write(has_formula(a));
   source.line(device_file("softmax"));
 }
 
 MaskLoads mask_loads(const Attention& a, int keys) {
-  if (!a.mask_code) return {mask_registers(a, keys), mask_type(a) == DType::boolean ? 0 : keys / 4};
-  const Kernel dealt = dealt_to_threads(*a.mask_code, keys);
-  MaskLoads loads;
-  for (const Node& node : dealt.nodes) {
-    if (node.kind != Kind::load) continue;
+  MaskLoads loads{a.attributes.mask_is_packed ? keys / 32 : 0};
+  if (!a.mask_code) return mask_type(a) == DType::boolean ? loads : MaskLoads{keys / 4, keys / 4};
+  const Kernel dealt = dealt_to_threads(a, keys);
+  for (const NodeId id : early_loads(dealt)) {
+    const Node& node = dealt.nodes[id];
     const auto stride = stride_of(node.index, dealt.axes[5]);
     const int words = stride == 0 || (stride == 1 && size_of(node.dtype) <= 2) ? 2 : 4;  // for two rows
     loads.registers += words;
@@ -168,6 +216,7 @@ MaskLoads mask_loads(const Attention& a, int keys) {
 }
 
 int mask_registers(const Attention& a, int keys) {
+  if (has_formula(a)) return mask_loads(a, keys).registers + keys / 4;
   if (a.mask_code)
     return static_cast<int>(std::ranges::count(a.mask_code->nodes, Kind::load, &Node::kind)) * keys / 4;
   return !a.mask ? 0 : a.attributes.mask_is_packed ? keys / 8 : keys / 4;

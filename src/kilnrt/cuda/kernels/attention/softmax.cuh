@@ -33,79 +33,82 @@ struct Corner {
   }
 };
 
-#if MASK_IS_PACKED
-
 constexpr int MASK_RUN = WARP_KEYS % 64 == 0 ? 64 : WARP_KEYS % 32 == 0 ? 32 : 16;  // keys to a load
 constexpr int MASK_BITS = MASK_RUN == 16 ? 16 : 32;                                 // keys to a register
-using Masks = unsigned[2][WARP_KEYS / MASK_BITS];
 
-DEVICE void load_masks(const Params& p, Masks& masks, const Corner& corner, bool) {
+// For the thread's two rows.
+struct Masks {
+#if MASK_IS_PACKED
+  unsigned bits[2][WARP_KEYS / MASK_BITS];
+#endif
+#if MASK_HAS_CODE
+  RowMask loads[2];
+#endif
+};
+
+// Unless the queries are `fresh`, the masks still hold whatever is the same for all keys. If a tile is
+// `known` to hide nothing, its bits are not needed.
+DEVICE void load_masks(const Params& p, Masks& masks, const Corner& corner, bool fresh, bool is_known) {
+#if MASK_IS_PACKED
 #pragma unroll
   for (int i = 0; i < 2 * WARP_KEYS / MASK_RUN; ++i) {
+    if (is_known) break;
     const int key = corner.key + i / 2 * MASK_RUN;
     const short* from = mask_row(p, corner.batch, corner.head, corner.row(p, i % 2)) + (unsigned)key / 16;
     u64 bits = ~0ULL;
     if (key < KEYS)
       bits = MASK_RUN == 64 ? *(const u64*)from : MASK_RUN == 32 ? *(const unsigned*)from : *from;
-    masks[i % 2][i / 2 * (MASK_RUN / MASK_BITS)] = (unsigned)bits;
-    if (MASK_RUN == 64) masks[i % 2][i / 2 * 2 + 1] = bits >> 32;
+    masks.bits[i % 2][i / 2 * (MASK_RUN / MASK_BITS)] = (unsigned)bits;
+    if (MASK_RUN == 64) masks.bits[i % 2][i / 2 * 2 + 1] = bits >> 32;
   }
+#endif
+#if MASK_HAS_CODE
+#pragma unroll
+  for (int r = 0; r < 2; ++r)
+    fetch_mask(p, masks.loads[r], corner.batch, corner.head, corner.row(p, r),
+               (unsigned)corner.key / KEY_STEP, fresh);
+#endif
 }
 
+// `shows` says whether the bits leave the thread's score of that number.
+template <typename Shows>
+DEVICE void change_scores(const Params& p, Scores& scores, const Masks& masks, const Corner& corner,
+                          Shows shows) {
+#if MASK_HAS_CODE
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    apply_mask(p, masks.loads[r], corner.batch, corner.head, corner.row(p, r),
+               (unsigned)corner.key / KEY_STEP, &scores[0][2 * r], [&](int i) { return shows(2 * r + i); });
+  }
+#else
+#pragma unroll
+  for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], shows(i));
+#endif
+}
+
+#if MASK_IS_PACKED
 DEVICE bool shows_all(const Masks& masks) {
   unsigned all = ~0U;
 #pragma unroll
-  for (int i = 0; i < 2 * WARP_KEYS / MASK_BITS; ++i) all &= masks[i % 2][i / 2];
+  for (int i = 0; i < 2 * WARP_KEYS / MASK_BITS; ++i) all &= masks.bits[i % 2][i / 2];
   return __all_sync(0xffffffff, MASK_BITS == 16 ? (short)all == -1 : all == ~0U);
 }
-
-// Most of a warp's tiles hide nothing. The masks need not have been loaded if that `is_known`.
-DEVICE void apply_masks(const Params&, Scores& scores, const Masks& masks, const Corner&, bool is_known) {
-  if (is_known || shows_all(masks)) {
-#pragma unroll
-    for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], true);
-  } else {
-#pragma unroll
-    for (int i = 0; i < WARP_KEYS / 2; ++i) {
-      const int column = i / 4 * 8 + i % 2;
-      const unsigned own = masks[i % 4 / 2][column / MASK_BITS] >> threadIdx.x % 4 * 2;
-      scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], (own & 1U << column % MASK_BITS) != 0);
-    }
-  }
-}
-
-#elif MASK_IS_ADDED
-
-using Masks = RowMask[2];
-
-// Unless the queries are `fresh`, the masks still hold whatever is the same for all keys.
-DEVICE void load_masks(const Params& p, Masks& masks, const Corner& corner, bool fresh) {
-#pragma unroll
-  for (int r = 0; r < 2; ++r)
-    fetch_mask(p, masks[r], corner.batch, corner.head, corner.row(p, r), (unsigned)corner.key / WARP_KEYS,
-               fresh);
-}
-
-DEVICE void apply_masks(const Params& p, Scores& scores, const Masks& masks, const Corner& corner, bool) {
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    apply_mask(p, masks[r], corner.batch, corner.head, corner.row(p, r), (unsigned)corner.key / WARP_KEYS,
-               &scores[0][2 * r]);
-  }
-}
-
-#else
-
-struct Masks {};
-
-DEVICE void load_masks(const Params&, Masks&, const Corner&, bool) {}
-
-DEVICE void apply_masks(const Params&, Scores& scores, const Masks&, const Corner&, bool) {
-#pragma unroll
-  for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], true);
-}
-
 #endif
+
+// Most of a warp's tiles hide nothing.
+DEVICE void apply_masks(const Params& p, Scores& scores, const Masks& masks, const Corner& corner,
+                        bool is_known) {
+#if MASK_IS_PACKED
+  if (!is_known && !shows_all(masks)) {
+    return change_scores(p, scores, masks, corner, [&](int i) {
+      const int column = i / 4 * 8 + i % 2;
+      const unsigned own = masks.bits[i % 4 / 2][column / MASK_BITS] >> threadIdx.x % 4 * 2;
+      return (own & 1U << column % MASK_BITS) != 0;
+    });
+  }
+#endif
+  change_scores(p, scores, masks, corner, [](int) { return true; });
+}
 
 // Hides the keys that do not exist, and those that causal attention does not see.
 DEVICE void hide_beyond_edge(const Params& p, Scores& scores, const Corner& corner) {
