@@ -64,6 +64,23 @@ def test_any_groups(seed, dtype, device):
 
 
 @pytest.mark.emulated
+@pytest.mark.parametrize(("groups", "depth", "columns", "most"), [(70, 72, 18, 9), (3, 520, 33, 100)])
+def test_a_gpu_reads_half_experts_in_place(groups, depth, columns, most, device):
+    draw = random.Random(groups)
+    model = Experts(numbers(torch.bfloat16, groups, columns, depth).mT)
+    calls = [(numbers(torch.bfloat16, n, depth), cuts(draw, n, groups)) for n in (most, 2, most, most - 1)]
+    want = [model(*call) for call in calls]
+    shapes = {0: Dim.DYNAMIC(max=most)}, None
+    fast = kilnrt.compile(
+        model.to(torch_device(device)), copies_on(device, calls[0]), dynamic_shapes=shapes, device=device
+    )
+    assert [step.kind for step in fast.steps].count("matmul") == 1
+    assert fast.info["memory"]["arena"] < model.matrices.nbytes / 8
+    for call, right in zip(calls, want, strict=True):
+        torch.testing.assert_close(fast(*copies_on(device, call)).cpu(), right, rtol=0, atol=0)
+
+
+@pytest.mark.emulated
 @pytest.mark.parametrize("rows", [3, 40])
 def test_an_expert_with_nan_spoils_only_its_own_rows(rows, device):
     model, x = Experts(numbers(torch.float32, 4, 8, 16)), numbers(torch.float32, rows, 8)

@@ -18,7 +18,7 @@ TILINGS = ["16 4 warps", "16 8 warps", "16 16 warps", "32 4 warps", "32 8 warps"
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_narrow_weights(kind, device, tmp_path):
     draw = random.Random(0)
-    sizes = [(1, 17, 32, 5), (3, 40, 128, 11), (9, 33, 96, 1), (32, 2, 64, 3)]
+    sizes = [(1, 17, 32, 5), (3, 40, 128, 11), (9, 33, 96, 1), (32, 2, 64, 3), (3, 6352, 32, 3)]
     if device == "cuda":
         sizes = 2 * [*sizes, (2, 9000, 128, 9), (33, 150, 32, 3), (300, 64, 608, 2)]
     dtypes = [torch.bfloat16, torch.float16]

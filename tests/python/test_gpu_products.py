@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import kilnrt
+from exact_products import powers
 from harness import Call, torch_device
 
 
@@ -64,17 +65,51 @@ def test_int8_products_are_exact(prefer, kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("kind", "rows"), [("split 2", 40), ("128x192 shared paired", 9001), ("ping-pong", 9001)]
+    ("kind", "rows", "is_fast"),
+    [
+        ("split 2", 40, False),
+        ("128x192 shared paired", 9001, False),
+        ("ping-pong", 9001, False),
+        ("split 2", 40, True),
+        ("128x128 ping-pong paired", 9001, True),
+        ("cuBLASLt", 9001, True),
+    ],
 )
-def test_float8_products_are_as_accurate_as_eagers(prefer, kind, rows):
+def test_float8_products_are_as_accurate_as_eagers(prefer, kind, rows, is_fast):
     prefer(kind)
     x, w = (torch.rand(n, 4112, device="cuda").to(torch.float8_e4m3fn) for n in (rows, 784))
     one = torch.ones((), device="cuda")
-    model = Call(lambda x, w, one: torch._scaled_mm(x, w.T, one, one, out_dtype=torch.float32))
+    model = Call(
+        lambda x, w, one: torch._scaled_mm(x, w.T, one, one, out_dtype=torch.float32, use_fast_accum=is_fast)
+    )
     want = x.double() @ w.double().T
     assert (kilnrt.compile(model, [x, w, one])(x, w, one) - want).norm() <= 2 * (
         model(x, w, one) - want
     ).norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "is_fast"),
+    [
+        ("128x256 finishers paired", True),
+        ("256x96 finishers", True),
+        ("128x128 finishers", False),
+        ("128x128 ping-pong", True),
+        ("64x48 single split 1", False),
+    ],
+)
+def test_scales_are_applied_to_the_sums_in_registers(prefer, kind, is_fast):
+    def model(x, w, rows, columns, bias):
+        a, b = x.to(torch.float8_e4m3fn), w.to(torch.float8_e4m3fn)
+        floats = torch._scaled_mm(a, b.T, rows, columns, bias, None, torch.bfloat16, is_fast).relu()
+        return floats, (torch._int_mm(x, w.T) * rows).half() * columns.half() + bias.half()
+
+    prefer(kind)
+    x, w = (torch.randint(-1, 2, (n, 528), device="cuda", dtype=torch.int8) for n in (9001, 784))
+    others = powers(9001, 1).cuda(), powers(1, 784).cuda(), powers(784).cuda().bfloat16()
+    fast = kilnrt.compile(Call(model), [x, w, *others])
+    torch.testing.assert_close(fast(x, w, *others), model(x, w, *others), rtol=0, atol=0)
 
 
 class Int8Convolution(nn.Module):

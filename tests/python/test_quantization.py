@@ -195,7 +195,7 @@ def float8_dynamic(granularity):
 
     def apply(model):
         settings = QuantizeTensorToFloat8Kwargs(granularity=granularity)
-        for layer in model[::2]:
+        for layer in (module for module in model.modules() if isinstance(module, nn.Linear)):
             weight = ao.Float8Tensor.from_hp(
                 layer.weight,
                 granularity=granularity,
@@ -255,6 +255,33 @@ def test_torchao_models_compile_as_they_are(scheme, device, tmp_path):
 
     kilnrt.save(fast, tmp_path / "model.kiln")
     assert_close(kilnrt.load(tmp_path / "model.kiln", device=device)(x), fast(x))
+
+
+class Projections(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(128, columns) for columns in (96, 32, 64))
+
+    def forward(self, x):
+        return [layer(x).sum(0) for layer in self.layers]
+
+
+@pytest.mark.parametrize("scheme", [*SCHEMES, "float8_rows", "int4_tiles"])
+def test_quantized_projections_of_one_input_are_one_product(scheme, device, tmp_path):
+    if scheme in ON_A_GPU and device != "cuda":
+        pytest.skip("torchao has this scheme only on a GPU")
+    dtype, bound = (torch.bfloat16, 1e-2) if scheme in ON_A_GPU else (torch.float32, 2e-3)
+    first, second = (Projections().to(torch_device(device), dtype).eval() for _ in range(2))
+    for model in (first, second):
+        (SCHEMES | ON_A_GPU)[scheme](model)
+    x = randn(2, 16, 128, dtype=dtype, device=torch_device(device))
+    fast = compiled(first, x, device)
+    assert device == "cuda-emulated" or [step.kind for step in fast.steps].count("matmul") == 1
+    assert distance(torch.cat(fast(x), 1), torch.cat(first(x), 1)) < bound
+    kilnrt.refit(fast, second.state_dict())
+    kilnrt.save(fast, tmp_path / "model.kiln")
+    loaded = kilnrt.load(tmp_path / "model.kiln", device=device)
+    assert distance(torch.cat(loaded(x), 1), torch.cat(second(x), 1)) < bound
 
 
 @pytest.mark.gpu

@@ -34,6 +34,12 @@ bool is_dequantized(Value x) {
   return x.as<op::Dequantize>() != nullptr;
 }
 
+// Indices without the cast that made them int64.
+Value as_given(Value x) {
+  const bool is_cast = x.as<op::Map>() && x.as<op::Map>()->fn == Fn::cast;
+  return is_cast && x->inputs[0].dtype() == DType::i32 ? x->inputs[0] : x;
+}
+
 class Lowering {
  public:
   Lowering(const Network& network, const Target& target)
@@ -236,9 +242,10 @@ class Lowering {
   View lower_product(Value x) {
     const Values& in = x->inputs;
     const Axes order = x.as<op::Convolution>() ? channels_last(x.rank()) : row_major(x.rank());
-    const std::optional<View> third =
-        in.size() == 3 ? std::optional(dense_operand(in[2], {0})) : std::nullopt;
     const bool is_grouped = x.as<op::GroupedMatmul>() != nullptr;
+    std::optional<View> third;
+    if (in.size() == 3)
+      third = dense_operand(is_grouped && target_.aligns_groups ? as_given(in[2]) : in[2], {0});
     const std::optional<View> bias = is_grouped ? std::nullopt : third;
     const View product = allocate(x, order);
     const View result = allocate(x, order);
@@ -258,23 +265,29 @@ class Lowering {
     } else if (is_narrow_product(*x)) {
       Axes b_order = order;
       std::swap(b_order[x.rank() - 1], b_order[x.rank() - 2]);
-      step.work = Matmul{whole_operand(in[0], order), whole_operand(in[1], b_order), bias, product};
+      step.work = Matmul{.a = whole_operand(in[0], order),
+                         .b = whole_operand(in[1], b_order),
+                         .bias = bias,
+                         .out = product,
+                         .fast_accumulation = x.as<op::Matmul>()->fast_accumulation};
     } else {
       const bool is_weight = placements_[in[1]->id].constant || is_dequantized(in[1]);
-      const bool along_k = target_.weights_along_k && is_weight;
+      const bool along_k = (target_.weights_along_k && is_weight) || (is_grouped && target_.aligns_groups);
       const int depth = in[1].rank() - 2;
       Axes b_order = row_major(depth + 2);
       if (along_k) std::swap(b_order[depth], b_order[depth + 1]);
       const auto suits_b = [&](const View& b) {
         return is_matrix(b) && (!along_k || b.sizes[depth] == 1 || b.strides[depth] == 1);
       };
+      const bool is_whole = is_grouped && target_.aligns_groups;
       const bool are_alike = !bias && narrowest_type(in[0]) == narrowest_type(in[1]);
       const DType dtype = are_alike ? narrowest_type(in[0]) : x.dtype();
-      step.work = Matmul{.a = operand(in[0], dtype, order, is_matrix),
-                         .b = operand(in[1], dtype, b_order, suits_b),
-                         .bias = bias,
-                         .out = product,
-                         .group_ends = is_grouped ? third : std::nullopt};
+      step.work =
+          Matmul{.a = is_whole ? whole_operand(in[0], order) : operand(in[0], dtype, order, is_matrix),
+                 .b = is_whole ? whole_operand(in[1], b_order) : operand(in[1], dtype, b_order, suits_b),
+                 .bias = bias,
+                 .out = product,
+                 .group_ends = is_grouped ? third : std::nullopt};
     }
     append(std::move(step), result.buffer);
     return result;

@@ -15,56 +15,6 @@ namespace {
 constexpr int64_t longest_int32_sum = 1 << 16;    // of products of an int8 and a difference of two
 constexpr int64_t longest_float32_sum = 1 << 10;  // of products of int8, that is sure to be exact
 
-// A Dequantize's inputs. Views of it become views of these.
-struct Dequantized {
-  Value q, scale, zero;
-  bool packed = false;
-
-  template <typename Change>
-  void change_parameters(const Change& change) {
-    scale = change(scale);
-    if (zero) zero = change(zero);
-  }
-  // Whether one scale serves all of each axis but this one, which has one too or else one for each element.
-  bool varies_only_along(int axis) const {
-    return count_of(scale.shape()) == 1 ||
-           (count_of(scale.shape()) == q.size(axis) && scale.size(axis) == q.size(axis));
-  }
-};
-
-// The shape that parameters for blocks of `from` take when that is reshaped, if their order stays.
-std::optional<Shape> reshaped_blocks(const Shape& blocks, const Shape& from, const Shape& to) {
-  if (count_of(blocks) == 1) return Shape(to.size(), 1);
-  // A block must be a run of neighbours in memory, within a row.
-  if (to.empty() || !std::equal(blocks.begin(), blocks.end() - 1, from.begin())) return {};
-  const Expr run = floordiv(from.back(), blocks.back());
-  if (run == 0 || mod(to.back(), run) != 0) return {};
-  Shape result = to;
-  result.back() = floordiv(to.back(), run);
-  return result;
-}
-
-std::optional<Dequantized> dequantized(Value x) {
-  if (const auto* a = x.as<op::Dequantize>()) {
-    const Values& in = x->inputs;
-    return Dequantized{in[0], in[1], in.size() == 3 ? in[2] : Value(), a->packed};
-  }
-  const auto* permutation = x.as<op::Permute>();
-  if (!permutation && !x.as<op::Reshape>()) return {};
-  std::optional<Dequantized> d = dequantized(x->inputs[0]);
-  if (!d || d->packed) return {};
-  if (permutation) {
-    d->q = permute(d->q, permutation->order);
-    d->change_parameters([&](Value p) { return permute(p, permutation->order); });
-  } else {
-    const std::optional<Shape> blocks = reshaped_blocks(d->scale.shape(), d->q.shape(), x.shape());
-    if (!blocks) return {};
-    d->q = reshape(d->q, x.shape());
-    d->change_parameters([&](Value p) { return reshape(p, *blocks); });
-  }
-  return d;
-}
-
 // The same numbers, without uint8, and with any integer zero as int32.
 Dequantized made_signed(Dequantized d) {
   if (d.zero && is_float(d.zero.dtype())) return d;

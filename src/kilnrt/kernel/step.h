@@ -67,6 +67,8 @@ struct Matmul {
   // A GroupedMatmul (Target::multiplies_groups): its dense ends. `b` then has rank 3, and the others rank 2.
   std::optional<View> group_ends = {};
 
+  bool fast_accumulation = false;  // as in op::Matmul
+
   bool has_narrow_weights() const { return size_of(b.dtype) < size_of(a.dtype); }
 
   static constexpr std::string_view kind = "matmul";
@@ -224,6 +226,9 @@ struct Target {
   std::function<bool(const Matmul&)> reads_narrow_weights = {};
   // Whether `keeps_whole` is asked about a GroupedMatmul too. Spelled out, that copies its matrices.
   bool multiplies_groups = false;
+  // Whether both operands of that must be dense from the start of their buffers, with K innermost. Its ends
+  // may then be int32.
+  bool aligns_groups = false;
   // Whether attention with one query may have `key_rows`. On tensor cores, any with few queries may.
   bool gathers_keys = false;
 };

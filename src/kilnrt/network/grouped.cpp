@@ -12,14 +12,14 @@ Value is_in_a_group(Value ends, const Expr& rows) {
   return lt(iota(ends.network(), rows), squeeze(slice(cast(ends, DType::i64), 0, ends.size(0) - 1, 1), 0));
 }
 
-// The groups' sizes depend on the data, so they are cut into blocks of one size, whose number has a bound
-// that does not.
 Value matmul_by_heads(Value a, Value b) {
   const Expr rows = floordiv(a.size(1), b.size(1)) * a.size(2);
   return reshape(matmul(reshape(a, {a.size(0), b.size(1), rows, a.size(3)}), b),
                  {a.size(0), a.size(1), a.size(2), b.size(3)});
 }
 
+// The groups' sizes depend on the data, so they are cut into blocks of one size, whose number has a bound
+// that does not.
 Value expand_grouped_matmul(const Values& inputs) {
   const Value x = inputs[0], matrices = inputs[1], ends = inputs[2];
   Network& network = x.network();

@@ -205,6 +205,8 @@ struct Dequantize {
 
 // (a[B..., M, K], b[B..., K, N], optional bias[N]). The bias is added before rounding.
 struct Matmul {
+  // Whether sums of float8 may stay in the tensor cores, which keep fewer digits than float32.
+  bool fast_accumulation = false;
   bool operator==(const Matmul&) const = default;
 };
 

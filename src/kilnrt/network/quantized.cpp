@@ -20,6 +20,18 @@ Value as_f32(Value x) { return cast(x, DType::f32); }
 // Adding this rounds a small float, and leaves the integer in the low bits. It is quicker than a conversion.
 constexpr double integer_ruler = 0x1.8p23;
 
+// The shape that parameters for blocks of `from` take when that is reshaped, if their order stays.
+std::optional<Shape> reshaped_blocks(const Shape& blocks, const Shape& from, const Shape& to) {
+  if (count_of(blocks) == 1) return Shape(to.size(), 1);
+  // A block must be a run of neighbours in memory, within a row.
+  if (to.empty() || !std::equal(blocks.begin(), blocks.end() - 1, from.begin())) return {};
+  const Expr run = floordiv(from.back(), blocks.back());
+  if (run == 0 || mod(to.back(), run) != 0) return {};
+  Shape result = to;
+  result.back() = floordiv(to.back(), run);
+  return result;
+}
+
 }  // namespace
 
 Value quantize(op::Quantize attributes, Value x, Value factor, Value zero, DType to) {
@@ -30,6 +42,27 @@ Value dequantize(Value q, Value scale, Value zero, DType to, bool packed) {
   Shape shape = q.shape();
   if (packed) shape.at(q.rank() - 1) = q.size(-1) * 2;
   return q.network().add(op::Dequantize{packed}, with_parameters(q, scale, zero), {to, shape});
+}
+
+std::optional<Dequantized> dequantized(Value x) {
+  if (const auto* a = x.as<op::Dequantize>()) {
+    const Values& in = x->inputs;
+    return Dequantized{in[0], in[1], in.size() == 3 ? in[2] : Value(), a->packed};
+  }
+  const auto* permutation = x.as<op::Permute>();
+  if (!permutation && !x.as<op::Reshape>()) return {};
+  std::optional<Dequantized> d = dequantized(x->inputs[0]);
+  if (!d || d->packed) return {};
+  if (permutation) {
+    d->q = permute(d->q, permutation->order);
+    d->change_parameters([&](Value p) { return permute(p, permutation->order); });
+  } else {
+    const std::optional<Shape> blocks = reshaped_blocks(d->scale.shape(), d->q.shape(), x.shape());
+    if (!blocks) return {};
+    d->q = reshape(d->q, x.shape());
+    d->change_parameters([&](Value p) { return reshape(p, *blocks); });
+  }
+  return d;
 }
 
 Value unit_scale(Value q) { return full(q.network(), 1, DType::f32, Shape(q.rank(), 1)); }
@@ -85,12 +118,12 @@ bool is_narrow_product(const Layer& layer) {
          accumulator_of(layer.inputs[0].dtype()) == x.dtype();
 }
 
-Value narrow_matmul(Value a, Value b) {
+Value narrow_matmul(Value a, Value b, op::Matmul attributes) {
   const std::optional<DType> sums = accumulator_of(a.dtype());
   require(sums && a.rank() >= 2 && a.rank() == b.rank(), "cannot multiply ", a.type(), " by ", b.type());
   Shape shape = a.shape();
   shape.back() = b.size(-1);
-  return a.network().add(op::Matmul{}, {a, b}, {*sums, shape});
+  return a.network().add(attributes, {a, b}, {*sums, shape});
 }
 
 }  // namespace kilnrt

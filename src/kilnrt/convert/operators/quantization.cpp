@@ -123,7 +123,7 @@ Datum product_in_dtype(const Call& c) {
 }
 
 Datum scaled_product(const Call& c) {
-  c.ignore({"out_dtype", "use_fast_accum"});
+  c.ignore({"out_dtype"});
   refuse_unless(!c.has("scale_result"), "a scale for the result is not supported");
   const Value a = c.tensor_at(0), b = c.tensor_at(1);
   refuse_unless(is_float8(a.dtype()) && is_float8(b.dtype()), "only float8 operands are supported");
@@ -134,7 +134,8 @@ Datum scaled_product(const Call& c) {
                   "only float32 scales for a tensor or for rows are supported");
     return given;
   };
-  const Value y = narrow_matmul(a, b) * scale("scale_b", {1, b.size(1)}) * scale("scale_a", {a.size(0), 1});
+  const Value sums = narrow_matmul(a, b, {c.flag("use_fast_accum")});
+  const Value y = sums * scale("scale_b", {1, b.size(1)}) * scale("scale_a", {a.size(0), 1});
   return cast(c.has("bias") ? y + as_f32(c.tensor("bias")) : y, c.result_dtype());
 }
 

@@ -198,7 +198,7 @@ class EmulatedBackend final : public Backend {
       return suits_narrow_weights(matmul) && (has_mma || provably_at_most(matmul.a.sizes[0], 32));
     };
     target.keeps_whole = [target, has_mma](const Layer& layer) {
-      if (has_mma) return target.keeps_whole(layer);
+      if (has_mma || Value(&layer).as<op::GroupedMatmul>()) return target.keeps_whole(layer);
       if (Value(&layer).as<op::Attention>())
         return layer.type.dtype == DType::f32 && suits_attention_kernel(layer);
       return Value(&layer).as<op::Matmul>() ? static_cast<bool>(kernel::narrow_weights_of(layer, target))

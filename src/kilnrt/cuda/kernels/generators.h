@@ -26,6 +26,8 @@ bool suits_narrow_convolution(const Layer& layer);
 
 // Portable: a matmul of up to 32 rows, on the tensor cores of Ampere and later.
 Candidates few_rows_candidates(const kernel::Step& step, const Setting& setting);
+// Whether it takes a GroupedMatmul, whose groups may be a few times as tall.
+bool suits_grouped_kernel(const Layer& layer);
 // Whether any of these kernels takes the narrow weights.
 bool suits_narrow_weights(const kernel::Matmul& matmul);
 // Writes them to the workspace in the type of the other operand, with K innermost.

@@ -222,6 +222,7 @@ std::optional<Call> describe(const kernel::Matmul& matmul, const Request& reques
   call.description = {description, KILNRT_FUNCTION(cublas, cublasLtMatmulDescDestroy)};
   set(description, CUBLASLT_MATMUL_DESC_TRANSA, call.matrices[0].operation);
   set(description, CUBLASLT_MATMUL_DESC_TRANSB, call.matrices[1].operation);
+  if (matmul.fast_accumulation) set(description, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
   const uint32_t epilogue =
       (call.bias ? CUBLASLT_EPILOGUE_BIAS : 0) | (request.epilogue.relu ? CUBLASLT_EPILOGUE_RELU : 0);
   if (epilogue != 0) set(description, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue);

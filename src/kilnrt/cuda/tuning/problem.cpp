@@ -23,7 +23,7 @@ std::string describe(const Step& step) {
   std::string text = str(kind_of(step), " ");
   for (const kernel::View& view : views_of(step)) text += str(view.dtype, view.sizes, " ");
   if (const auto* matmul = std::get_if<kernel::Matmul>(&step.work))
-    text += str(matmul->a.strides, matmul->b.strides, " ");
+    text += str(matmul->a.strides, matmul->b.strides, matmul->fast_accumulation ? " fast " : " ");
   if (const auto* attention = std::get_if<kernel::Attention>(&step.work))
     text += attention->attributes.causal ? "causal " : "";
   if (const Kernel* code = code_of(step)) {

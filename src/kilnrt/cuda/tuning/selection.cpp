@@ -10,6 +10,7 @@ namespace {
 
 bool keeps_whole(const Layer& layer) {
   if (std::holds_alternative<op::Attention>(layer.op)) return suits_attention_kernel(layer);
+  if (std::holds_alternative<op::GroupedMatmul>(layer.op)) return suits_grouped_kernel(layer);
   // An outer product has nothing to sum, and fuses like any other multiplication.
   if (std::holds_alternative<op::Matmul>(layer.op))
     return is_float(layer.type.dtype) && layer.inputs[0].size(-1) != 1;
@@ -35,9 +36,10 @@ Candidates gemm_candidates(const kernel::Step& step, const Setting& setting) {
 
 Candidates gemm_rivals(const kernel::Step& step, const Setting& setting) {
   Candidates few = few_rows_candidates(step, setting);
+  const auto* matmul = std::get_if<kernel::Matmul>(&step.work);
+  if (matmul && matmul->group_ends) return few;
   // No library reads narrow weights, and widening them first cannot win.
-  if (const auto* matmul = std::get_if<kernel::Matmul>(&step.work); matmul && matmul->has_narrow_weights())
-    return few.empty() ? gemm_candidates(step, setting) : few;
+  if (matmul && matmul->has_narrow_weights()) return few.empty() ? gemm_candidates(step, setting) : few;
   Candidates candidates = gemm_candidates(step, setting);
   if (candidates.empty() || library_may_win(step, setting) || setting.breadth(0, 1) > 0) {
     const bool alone = candidates.empty();
@@ -73,7 +75,9 @@ kernel::Target gpu_target(const Gpu& gpu) {
                         .least_parallel_rows = 128,
                         .wants_taps_outermost = is_small_depthwise,
                         .packs_masks = true,
-                        .is_memory_bound = true};
+                        .is_memory_bound = true,
+                        .multiplies_groups = true,
+                        .aligns_groups = true};
   target.multiplies_narrow = [gpu](const Layer& layer) {
     return suits_cublas_narrow(layer, gpu) || suits_narrow_convolution(layer);
   };

@@ -195,7 +195,7 @@ KILNRT_RECORD(op::Normalization, "normalization", field(1, "axes", r.axes), fiel
 KILNRT_RECORD(op::Quantize, "quantize", field(1, "lowest", r.lowest), field(2, "highest", r.highest),
               field(3, "divides", r.divides))
 KILNRT_RECORD(op::Dequantize, "dequantize", field(1, "packed", r.packed))
-KILNRT_RECORD(op::Matmul, "matmul")
+KILNRT_RECORD(op::Matmul, "matmul", optional(1, "fast_accumulation", r.fast_accumulation))
 KILNRT_RECORD(op::GroupedMatmul, "grouped_matmul")
 KILNRT_RECORD(op::Convolution, "convolution", field(1, "windows", r.windows), field(2, "groups", r.groups),
               field(3, "transposed", r.transposed))

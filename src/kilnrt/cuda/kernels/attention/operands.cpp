@@ -43,8 +43,7 @@ std::string masked_score(const Attention& a, const std::string& score) {
   const std::optional<double> fill = a.attributes.fill;
   const DType dtype = mask_type(a);
   if (!a.is_masked()) return score;
-  if (has_formula(a))
-    return str("mask ? changed : ", fill ? number(*fill) : score + " + " + number(-HUGE_VAL));
+  if (has_formula(a)) return "mask";
   if (dtype == DType::boolean)
     return str("mask ? ", score, " : ", fill ? number(*fill) : score + " + " + number(-HUGE_VAL));
   const bool rounds = a.attributes.spelled_out && is_half(dtype);
@@ -62,8 +61,7 @@ void define_mask(Source& source, const Attention& a) {
   // A mask may add the lowest number there is, which cannot be scaled before it is subtracted.
   source.define("SCORES_ARE_HUGE", scales_first || a.q.dtype == DType::bf16);
   source.define("SCALE", number(scale));
-  const char* mask = has_formula(a) ? "bool mask, float changed" : adds ? "float mask" : "bool mask";
-  source.line("DEVICE float masked(float score, ", mask, ") { return ",
+  source.line("DEVICE float masked(float score, ", adds ? "float" : "bool", " mask) { return ",
               masked_score(a, scales_first ? "score * SCALE" : "score"), "; }");
   if (a.mask) define_rows(source, "mask_row", *a.mask, a.q.sizes[1]);
   if (a.summary) define_rows(source, "summary_row", *a.summary, a.q.sizes[1]);

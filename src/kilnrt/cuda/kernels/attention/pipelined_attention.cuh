@@ -220,19 +220,26 @@ DEVICE T uniform(T x) {
   return __shfl_sync(0xffffffff, x, 0);
 }
 
+// An offset is rounded, and beyond this the largest weight could be far from 1.
+DEVICE bool is_huge(float offset) { return SCORES_ARE_HUGE && !(fabsf(offset) < 0x1p20f); }
+
+// What rounding left out of the offset for this base. A huge base is subtracted first, and exactly.
+DEVICE float residue_of(float base) {
+  const float product = fn_mul(base, UNIT);
+  return !SCORES_ARE_HUGE || is_huge(product) ? 0 : fmaf(base, UNIT, -product);
+}
+
 // Turns scores into weights. The base follows a row's maximum only when a weight would pass 2^SLACK, which
 // is seldom. Says whether it did, and so whether the sums have to `shrink`.
 DEVICE bool exponentiate(Running& state, Scores& scores, float (&shrink)[2]) {
   constexpr float SLACK = 4;
-  constexpr float HUGE_OFFSET = 1024;  // beyond this, its rounding would show
   float peak[2], offset[2];
   bool is_steady = true;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     peak[r] = peak_of(scores, r);
     offset[r] = -state.top[r] * UNIT;
-    is_steady &=
-        fmaf(peak[r], UNIT, offset[r]) <= SLACK && (!SCORES_ARE_HUGE || fabsf(offset[r]) < HUGE_OFFSET);
+    is_steady &= fmaf(peak[r], UNIT, offset[r]) <= SLACK && !is_huge(offset[r]);
   }
   const bool moves = !__all_sync(0xffffffff, is_steady);
   if (moves) {
@@ -240,12 +247,15 @@ DEVICE bool exponentiate(Running& state, Scores& scores, float (&shrink)[2]) {
     for (int r = 0; r < 2; ++r) {
       const float top = fmaxf(across_lanes<4>(peak[r], false), state.top[r]);
       const float base = top == MINUS_INFINITY ? 0 : top;
-      shrink[r] = exp2_of((state.top[r] - base) * UNIT);
+      shrink[r] = exp2_of((state.top[r] - base) * UNIT + (residue_of(base) - residue_of(state.top[r])));
       state.top[r] = top;
       state.total[r] *= shrink[r];
-      offset[r] = SCORES_ARE_HUGE ? 0 : -base * UNIT;
+      offset[r] = -base * UNIT, peak[r] = 0;
+      if (is_huge(offset[r])) offset[r] = 0, peak[r] = base;
+    }
+    if (SCORES_ARE_HUGE && !__all_sync(0xffffffff, peak[0] == 0 && peak[1] == 0)) {
 #pragma unroll
-      for (int j = 0; SCORES_ARE_HUGE && j < WARP_KEYS / 4; ++j) scores[j / 2][2 * r + j % 2] -= base;
+      for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i / 4][i % 4] -= peak[i % 4 / 2];
     }
   }
 #pragma unroll

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 #include <set>
 
 #include "kilnrt/cuda/codegen/scalar.h"
@@ -35,35 +36,47 @@ bool is_score(const Node& node) { return node.kind == Kind::load && node.buffer 
 // A warp's keys start at a multiple of this. Skipping goes by the squares of the summary.
 int step_of(const Attention& a, int keys) { return a.summary ? std::gcd(keys, kernel::summary_side) : keys; }
 
-// The mask of one thread in one row, with a store for each pair of keys: tensor cores deal out 8 keys to a
-// quad of threads. Its axes are the batch, head, row, step of keys, thread in the quad, and lane.
-// Equal loads become one, which is what makes a bias of low rank cheap.
+// A thread's rows are then plainly eight apart, and so have most of their distances to the keys in common.
+bool fills_warps(const Attention& a) {
+  return has_formula(a) && provably_multiple(a.q.sizes[2], 16) && provably_less(0, a.q.sizes[2]);
+}
+
+// The axes of the code of one thread.
+enum Axis : uint8_t { batch, head, upper_row, lower_row, block, quad, lane };
+
+// The mask of one thread in its two rows, with a store for each pair of keys: tensor cores deal out 8 keys to
+// a quad of threads. Equal loads become one, which is what makes a bias of low rank cheap.
 Kernel dealt_to_threads(const Attention& a, int keys) {
   const Kernel mask = code_of_mask(a);
-  const Expr& length = mask.axes[3].extent();
+  const Expr &queries = mask.axes[2].extent(), &length = mask.axes[3].extent();
   const int step = step_of(a, keys);
-  const Expr block = Expr::variable(max(ceildiv(length, step), 2));
-  const Expr quad = Expr::variable(4), lane = Expr::variable(2);
+  Shape axes = {mask.axes[0], mask.axes[1]};
+  for (const Expr& extent : Shape{queries, queries, max(ceildiv(length, step), 2), 4, 2})
+    axes.push_back(Expr::variable(extent));
+  if (fills_warps(a)) axes[upper_row] = Expr::variable(queries - 8);
+  const Shape rows = {axes[upper_row], fills_warps(a) ? axes[upper_row] + 8 : axes[lower_row]};
   const bool has_lookups = std::ranges::count(mask.nodes, Kind::let, &Node::kind) > 0;
   kernel::Emitter code;
   std::vector<kernel::Store> pairs;
-  for (int first = 0; first < keys; first += 8) {
+  for (int pair = 0; pair < keys / 4; ++pair) {
+    const int first = pair / 2 * 8;
     const bool is_ragged = first >= step || !provably_multiple(length, step);
-    Expr key = block * step + first + 2 * quad + lane;
+    Expr key = axes[block] * step + first + 2 * axes[quad] + axes[lane];
     // A key that does not exist would make a lookup report a fault.
     if (is_ragged && has_lookups) key = min(key, length - 1);
     const NodeId exists = is_ragged && !has_lookups ? code.test(length - 1 - key) : none;
     const auto guard = [&](const Node& load) {
-      if (is_score(load)) return code.load(none, load.dtype, first / 2 + lane, none);
-      return code.load(load.buffer, load.dtype, load.index, code.both(load.mask, exists));
+      if (is_score(load)) return code.load(none, load.dtype, 2 * pair + axes[lane], none);
+      const bool is_for_key = depends_on(load.index, axes[block]) || load.mask != none;
+      return code.load(load.buffer, load.dtype, load.index, is_for_key ? code.both(load.mask, exists) : none);
     };
-    ExprMap<Expr> replacements = {{mask.axes[3], key}};
+    ExprMap<Expr> replacements = {{mask.axes[2], rows[pair % 2]}, {mask.axes[3], key}};
     for (const Node& node : mask.nodes) {
       if (node.kind == Kind::let) replacements[node.index] = Expr::variable(node.index.extent());
     }
     pairs.push_back(code.copy(mask, replacements, guard)[0]);
   }
-  return code.finish({mask.axes[0], mask.axes[1], mask.axes[2], block, quad, lane}, {}, pairs);
+  return code.finish(axes, {}, pairs);
 }
 
 // The loads that start before the scores are known: those whose place is plain, of the first few buffers.
@@ -103,24 +116,24 @@ std::vector<NodeId> half_addends(const Kernel& kernel, NodeId id) {
   return loads;
 }
 
-// Defines struct RowMask, fetch_mask, which starts the loads, and apply_mask, which does the rest.
+// Defines struct MaskLoads, fetch_mask, which starts the loads, and apply_mask, which does the rest.
 class MaskWriter {
  public:
   MaskWriter(Source& source, const Kernel& dealt)
       : source_(source),
-        code_(source, dealt, dealt.axes[5]),
+        code_(source, dealt, dealt.axes[lane]),
         kernel_(code_.kernel()),
         loads_(early_loads(dealt)) {
-    const char* names[] = {"batch", "head", "row", "block", "(I)(threadIdx.x % 4)"};
-    for (int i = 0; i < 5; ++i) source.rename(kernel_.axes[i], names[i]);
+    const char* names[] = {"batch", "head", "upper", "lower", "block", "(I)(threadIdx.x % 4)"};
+    for (int i = 0; i < lane; ++i) source.rename(kernel_.axes[i], names[i]);
     for (NodeId id = 0; id < std::ssize(kernel_.nodes); ++id) {
       if (is_score(kernel_.nodes[id]))
         code_.set_value(id, str("(scores[", kernel_.nodes[id].index.offset(), " + l] * SCALE)"));
     }
   }
 
-  void write(bool is_formula) {
-    source_.line("struct RowMask {");
+  void write() {
+    source_.line("struct MaskLoads {");
     for (const NodeId id : loads_) {
       const char* type = stored_type(kernel_.nodes[id].dtype);
       const bool is_array = code_.is_wide(id) && !code_.is_packed(id);
@@ -129,26 +142,25 @@ class MaskWriter {
       code_.set_value(id, str("(", held_type(kernel_.nodes[id].dtype), ")widen(", element(id, "l"), ")"));
     }
     source_.line("};");
-    const std::string place = "I batch, I head, I row, I block";
-    code_.scoped(str("DEVICE void fetch_mask(const Params& p, RowMask& m, ", place, ", bool fresh)"), [&] {
+    const std::string place = "I batch, I head, I upper, I lower, I block";
+    code_.scoped(str("DEVICE void fetch_mask(const Params& p, MaskLoads& m, ", place, ", bool fresh)"), [&] {
       code_.scoped("if (fresh)", [&] { fetch(false); });
       code_.scoped("if (block * KEY_STEP < KEYS)", [&] { fetch(true); });
     });
-    source_.line("template <typename Shows>");
-    code_.scoped(str("DEVICE void apply_mask(const Params& p, const RowMask& m, ", place,
-                     ", float* scores, Shows shows)"),
-                 [&] { code_.reporting_faults_last([&] { apply(is_formula); }); });
+    code_.scoped(
+        str("DEVICE void apply_mask(const Params& p, const MaskLoads& m, ", place, ", float* scores)"),
+        [&] { code_.reporting_faults_last([&] { apply(); }); });
   }
 
  private:
-  std::string element(NodeId load, const char* lane) const {
-    return str("m.v", load, code_.is_wide(load) ? str("[", lane, "]") : "");
+  std::string element(NodeId load, const char* at) const {
+    return str("m.v", load, code_.is_wide(load) ? str("[", at, "]") : "");
   }
 
   void fetch(bool by_block) {
     for (const NodeId id : loads_) {
       const Node& load = kernel_.nodes[id];
-      if (code_.depends(id, {kernel_.axes[3]}) != by_block) continue;
+      if (code_.depends(id, {kernel_.axes[block]}) != by_block) continue;
       if (load.mask != none) code_.compute(load.mask);
       if (code_.is_packed(id)) {
         source_.line("m.v", id, " = ", code_.packed_load(id), ";");
@@ -161,11 +173,10 @@ class MaskWriter {
     }
   }
 
-  void apply(bool is_formula) {
+  void apply() {
     for (size_t pair = 0; pair < kernel_.stores.size(); ++pair) {
-      const std::string score = str("scores[", 4 * pair, " + l]");
-      const std::string shows = is_formula ? str("shows(", 4 * pair, " + l), ") : "";
-      code_.for_lanes(true, str(score, " = masked(", score, ", ", shows, compute(pair), ")"));
+      const std::string score = str("scores[", 2 * pair, " + l]");
+      code_.for_lanes(true, str(score, " = masked(", score, ", ", compute(pair), ")"));
     }
   }
 
@@ -195,9 +206,11 @@ class MaskWriter {
 void define_softmax(Source& source, const Attention& a, int keys) {
   source.define("WARP_KEYS", keys);
   source.define("MASK_IS_PACKED", a.attributes.mask_is_packed);
+  source.define("QUERIES_FILL_WARPS", fills_warps(a));
+  source.define("HIDES_NAN", a.attributes.fill.has_value());
   source.define("KEY_STEP", step_of(a, keys));
   source.define("MASK_HAS_CODE", mask_type(a) != DType::boolean);
-  if (mask_type(a) != DType::boolean) MaskWriter(source, dealt_to_threads(a, keys)).write(has_formula(a));
+  if (mask_type(a) != DType::boolean) MaskWriter(source, dealt_to_threads(a, keys)).write();
   source.line(device_file("softmax"));
 }
 
@@ -207,10 +220,13 @@ MaskLoads mask_loads(const Attention& a, int keys) {
   const Kernel dealt = dealt_to_threads(a, keys);
   for (const NodeId id : early_loads(dealt)) {
     const Node& node = dealt.nodes[id];
-    const auto stride = stride_of(node.index, dealt.axes[5]);
-    const int words = stride == 0 || (stride == 1 && size_of(node.dtype) <= 2) ? 2 : 4;  // for two rows
+    const auto stride = stride_of(node.index, dealt.axes[lane]);
+    if (std::ranges::none_of(dealt.axes | std::views::drop(upper_row),
+                             [&](const Expr& axis) { return depends_on(node.index, axis); }))
+      continue;  // it is the same for the whole warp
+    const int words = stride == 0 || (stride == 1 && size_of(node.dtype) <= 2) ? 1 : 2;
     loads.registers += words;
-    loads.repeated += node.mask != none || depends_on(node.index, dealt.axes[3]) ? words : 0;
+    loads.repeated += node.mask != none || depends_on(node.index, dealt.axes[block]) ? words : 0;
   }
   return loads;
 }

@@ -29,6 +29,7 @@ struct Corner {
   int batch, head, query, key;
 
   DEVICE int row(const Params& p, int r) const {
+    if (QUERIES_FILL_WARPS) return min(query, (int)QUERIES - 16) + (int)threadIdx.x % 32 / 4 + 8 * r;
     return min(query + (int)threadIdx.x % 32 / 4 + 8 * r, (int)QUERIES - 1);
   }
 };
@@ -42,7 +43,7 @@ struct Masks {
   unsigned bits[2][WARP_KEYS / MASK_BITS];
 #endif
 #if MASK_HAS_CODE
-  RowMask loads[2];
+  MaskLoads loads;
 #endif
 };
 
@@ -63,51 +64,63 @@ DEVICE void load_masks(const Params& p, Masks& masks, const Corner& corner, bool
   }
 #endif
 #if MASK_HAS_CODE
-#pragma unroll
-  for (int r = 0; r < 2; ++r)
-    fetch_mask(p, masks.loads[r], corner.batch, corner.head, corner.row(p, r),
-               (unsigned)corner.key / KEY_STEP, fresh);
-#endif
-}
-
-// `shows` says whether the bits leave the thread's score of that number.
-template <typename Shows>
-DEVICE void change_scores(const Params& p, Scores& scores, const Masks& masks, const Corner& corner,
-                          Shows shows) {
-#if MASK_HAS_CODE
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    apply_mask(p, masks.loads[r], corner.batch, corner.head, corner.row(p, r),
-               (unsigned)corner.key / KEY_STEP, &scores[0][2 * r], [&](int i) { return shows(2 * r + i); });
-  }
-#else
-#pragma unroll
-  for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], shows(i));
+  fetch_mask(p, masks.loads, corner.batch, corner.head, corner.row(p, 0), corner.row(p, 1),
+             (unsigned)corner.key / KEY_STEP, fresh);
 #endif
 }
 
 #if MASK_IS_PACKED
+
 DEVICE bool shows_all(const Masks& masks) {
   unsigned all = ~0U;
 #pragma unroll
   for (int i = 0; i < 2 * WARP_KEYS / MASK_BITS; ++i) all &= masks.bits[i % 2][i / 2];
   return __all_sync(0xffffffff, MASK_BITS == 16 ? (short)all == -1 : all == ~0U);
 }
+
+DEVICE bool shows(const Masks& masks, int score) {
+  const int column = score / 4 * 8 + score % 2;
+  const unsigned own = masks.bits[score % 4 / 2][column / MASK_BITS] >> threadIdx.x % 4 * 2;
+  return (own & 1U << column % MASK_BITS) != 0;
+}
+
+#else
+
+DEVICE bool shows_all(const Masks&) { return true; }
+DEVICE bool shows(const Masks&, int) { return true; }
+
 #endif
 
 // Most of a warp's tiles hide nothing.
 DEVICE void apply_masks(const Params& p, Scores& scores, const Masks& masks, const Corner& corner,
                         bool is_known) {
-#if MASK_IS_PACKED
-  if (!is_known && !shows_all(masks)) {
-    return change_scores(p, scores, masks, corner, [&](int i) {
-      const int column = i / 4 * 8 + i % 2;
-      const unsigned own = masks.bits[i % 4 / 2][column / MASK_BITS] >> threadIdx.x % 4 * 2;
-      return (own & 1U << column % MASK_BITS) != 0;
-    });
+  const bool hides = !is_known && !shows_all(masks);
+#if MASK_HAS_CODE
+  // Where minus infinity is added to a hidden score, a NaN or an infinity there spoils the row.
+  float hidden[2] = {MINUS_INFINITY, MINUS_INFINITY};
+  if (hides && !HIDES_NAN) {
+#pragma unroll
+    for (int i = 0; i < WARP_KEYS / 2; ++i)
+      hidden[i % 4 / 2] = fmaf(scores[i / 4][i % 4], SCALE, hidden[i % 4 / 2]);
+  }
+  apply_mask(p, masks.loads, corner.batch, corner.head, corner.row(p, 0), corner.row(p, 1),
+             (unsigned)corner.key / KEY_STEP, scores[0]);
+  if (hides) {
+#pragma unroll
+    for (int i = 0; i < WARP_KEYS / 2; ++i) {
+      if (!shows(masks, i)) scores[i / 4][i % 4] = hidden[i % 4 / 2];
+    }
+  }
+#else
+  if (hides) {
+#pragma unroll
+    for (int i = 0; i < WARP_KEYS / 2; ++i)
+      scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], shows(masks, i));
+  } else {
+#pragma unroll
+    for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], true);
   }
 #endif
-  change_scores(p, scores, masks, corner, [](int) { return true; });
 }
 
 // Hides the keys that do not exist, and those that causal attention does not see.

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kilnrt/cuda/codegen/wgmma.h"
+#include "kilnrt/cuda/kernels/gemm/scaling.h"
 #include "kilnrt/cuda/kernels/gemm/tiling.h"
 #include "kilnrt/cuda/kernels/gemm/writing.h"
 #include "kilnrt/cuda/kernels/generators.h"
@@ -68,8 +69,12 @@ Launch write(const kernel::Step& step, const Gemm& p, const GemmTiling& t, const
       {"CONSTANT_WEIGHTS", constant}};
   for (const auto& [macro, value] : values) source.define(macro, value);
   define_wgmma(source, "multiply", p.a.dtype, product_n);
-  write_tiles(source, step, p, {t.tile_m, t.tile_n, t.pair, t.slide});
-  for (const char* part : {"gemm_stages", "gemm_feed", "gemm_multiply", "gemm_finish", "gemm"})
+  // A cluster has to add up its sums first.
+  const std::optional<Scaling> scaling = t.split == 1 ? scaling_of(step) : std::nullopt;
+  write_tiles(source, scaling ? scaling->rest : step, p, {t.tile_m, t.tile_n, t.pair, t.slide});
+  source.define("SCALES_SUMS", scaling.has_value());
+  if (scaling) define_scaling(source, scaling->code);
+  for (const char* part : {"gemm_stages", "gemm_feed", "gemm_multiply", "gemm_scale", "gemm_finish", "gemm"})
     source.line(device_file(part));
   Launch launch = source.finish("kilnrt_gemm", t.blocks(places, p.columns.value(), setting.gpu), t.threads,
                                 tensor_maps(p, t), device_file("hopper"));
@@ -83,16 +88,18 @@ Candidates wgmma_candidates(const kernel::Step& step, const Setting& setting) {
   const auto p = as_gemm(step, setting);
   if (!p) return {};
   const int64_t slide = setting.may_assume(may_slide(*p)) ? p->geometry.x.size.value() : 1;
+  const std::optional<Scaling> scaling = scaling_of(step);
   const GemmSize size{.rows = setting(p->rows),
                       .columns = p->columns.value(),
                       .channels = p->channels.value(),
                       .taps = p->taps().value(),
                       .groups = p->groups,
                       .element_bytes = size_of(p->a.dtype),
-                      .result_bytes = size_of(result_of(step)->dtype),
+                      .result_bytes = scaling ? 2 : size_of(result_of(step)->dtype),
                       .terms = p->terms,
+                      .sums_floats = is_float(p->a.dtype),
                       .promotes = p->promotes(),
-                      .epilogue_cost = epilogue_cost(step),
+                      .epilogue_cost = epilogue_cost(scaling ? scaling->rest : step),
                       .rows_vary = !p->rows.is_constant(),
                       .has_windows = p->window_axes > 0,
                       .slide = static_cast<int>(slide),

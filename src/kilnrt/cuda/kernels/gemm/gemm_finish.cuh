@@ -21,10 +21,13 @@ DEVICE void run_tiles(const Params& p, Shared shared, char* exchange, int warpgr
       let_next_kernel_start();
     }
     Patch<16, CHUNK, 32> next;
-    if (!PROMOTES) next.fetch(p, corner(0));
+    Scaler scaler;
+    const auto fetch = [&] { next.fetch(p, corner(0)), scaler.fetch(p, tile.place + own_row, tile.column); };
+    if (!PROMOTES) fetch();
     if (PING_PONG) barrier_wait(shared.turn(warpgroup), (round / 2 + warpgroup + 1) % 2);
     accumulate(sums, shared, warpgroup, round * STEPS, STEPS);
-    if (PROMOTES) next.fetch(p, corner(0));  // there were no registers for it until now
+    if (PROMOTES) fetch();  // there were no registers for it until now
+    scaler.apply(sums);
 #pragma unroll 1
     for (int chunk = 0; chunk < SLABS * CHUNKS; ++chunk) {
       __syncwarp();
@@ -34,7 +37,7 @@ DEVICE void run_tiles(const Params& p, Shared shared, char* exchange, int warpgr
 #pragma unroll
         for (int j = 0; j < CHUNK / 4; ++j) {
           Result* to = staging + (lane / 4 + j % 2 * 8) * PITCH + j / 2 * 8 + lane % 4 * 2;
-          store_pack<2>(to, &sums[c / CHUNKS][c % CHUNKS * CHUNK / 2 + 2 * j]);
+          *(Pack<Result, 2>*)to = result_pair(&sums[c / CHUNKS][c % CHUNKS * CHUNK / 2 + 2 * j]);
         }
       }
       __syncwarp();
@@ -172,13 +175,19 @@ DEVICE void hand_over_tiles(const Params& p, Shared shared, char* exchange, int 
       for (int j = 0; j < 4 * SLABS; ++j) sums[j / 4][4 * i + j % 4] = HAS_BIAS ? widen(pair[j % 2]) : 0;
     }
     if (!is_last) fetch_bias(round + 1);
+    const Tile tile = tile_at(p, tile_number(round));
+    Scaler scaler;
+    scaler.fetch(p, tile.place + own_row, tile.column);
     accumulate(sums, shared, warpgroup, round * STEPS, STEPS);
+    scaler.apply(sums);
     barrier_wait(shared.finished(), (round + 1) % 2);
 #pragma unroll
     for (int i = 0; i < SLABS * TILE_N / 16; ++i) {
       const int slab = i / (TILE_N / 16), x = i % (TILE_N / 16) * 16;
-      store_matrices(corner + (slab * 64 * TILE_PITCH + x) * sizeof(Result),
-                     make_pack<Result, 8>(&sums[slab][x / 2]).words);
+      unsigned words[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) words[j] = result_pair(&sums[slab][x / 2 + 2 * j]).words[0];
+      store_matrices(corner + (slab * 64 * TILE_PITCH + x) * sizeof(Result), words);
     }
     __syncwarp();
     if (lane == 0) barrier_arrive(shared.handed_over());

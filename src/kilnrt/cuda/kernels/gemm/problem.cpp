@@ -79,14 +79,16 @@ std::optional<Gemm> describe(const kernel::Matmul& m, const Setting& setting) {
   if (m.b.dtype != m.a.dtype || (m.out.dtype != m.a.dtype && size_of(m.a.dtype) > 1)) return std::nullopt;
   if (m.a.dtype == DType::f32 && !setting.options.tf32_matmul) return describe_in_terms(m, setting);
   const Expr& depth = m.a.sizes[1];
-  return Gemm{m.a,
-              m.b,
-              m.bias,
-              m.a.sizes[0],
-              m.b.sizes[1],
-              depth,
-              m.a.sizes[0] == 1 ? depth : m.a.strides[0],
-              m.b.sizes[1] == 1 ? depth : m.b.strides[1]};
+  Gemm p{m.a,
+         m.b,
+         m.bias,
+         m.a.sizes[0],
+         m.b.sizes[1],
+         depth,
+         m.a.sizes[0] == 1 ? depth : m.a.strides[0],
+         m.b.sizes[1] == 1 ? depth : m.b.strides[1]};
+  p.fast_accumulation = m.fast_accumulation;
+  return p;
 }
 
 // TMA has so many bits for the corners of windows.

@@ -21,9 +21,10 @@ struct Gemm {
   std::vector<kernel::Kernel> preparation = {};
   const kernel::Matmul* narrow = nullptr;  // whose weights are first widened into the workspace, as b
   Expr workspace_bytes = 0;
+  bool fast_accumulation = false;
 
   // Whether sums are to leave the tensor cores often. Those of float8 keep only 14 bits there.
-  bool promotes() const { return terms > 1 || is_float8(a.dtype); }
+  bool promotes() const { return terms > 1 || (is_float8(a.dtype) && !fast_accumulation); }
   Expr taps() const { return geometry.z.size * geometry.y.size * geometry.x.size; }
 };
 

@@ -50,8 +50,8 @@ bool complete(GemmTiling& t, const GemmSize& size, const Gpu& gpu) {
   const int registers =
       trades_registers ? 232 : 512 / static_cast<int>(divide_up(t.threads / 32 * int64_t{t.residents}, 4));
   if (sums + (size.promotes ? 40 : 56) > registers || steps < 2 * t.split - 1) return false;
-  if (t.split > 1 && size.element_bytes == 1 && !size.promotes) return false;  // a cluster exchanges floats
-  if (has_finishers && (t.residents > 1 || size.result_bytes != 2 || sums < 64)) return false;
+  if (t.split > 1 && !size.sums_floats) return false;  // a cluster exchanges floats
+  if (has_finishers && (t.residents > 1 || size.result_bytes != 2 || sums < 64 || sums > 128)) return false;
   // A cluster must lie within one group of SMs, which leaves some of each group unused.
   const int64_t usable = gpu.sms - (t.split > 2 ? 2 * t.split : 0);
   if (t.split > 1 &&

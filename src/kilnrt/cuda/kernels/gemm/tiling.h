@@ -9,7 +9,8 @@ namespace kilnrt::cuda {
 struct GemmSize {
   int64_t rows, columns, channels, taps, groups;  // `channels` are those of one group
   int element_bytes, result_bytes;
-  int terms;          // of each operand
+  int terms;  // of each operand
+  bool sums_floats;
   bool promotes;      // which takes a second set of sums
   int epilogue_cost;  // instructions a result, roughly
   bool rows_vary;     // from call to call, with the same code

@@ -18,9 +18,7 @@ struct Run {
   Scale scale;
   Shift shift;  // a zero point or an offset
 
-  DEVICE void load_parameters(const Params& p, int column, int run, bool wanted) {
-    scale = {}, shift = {};
-    if (!wanted) return;
+  DEVICE void load_parameters(const Params& p, int column, int run) {
     const i64 cell = (unsigned)run / (RUNS / GROUPS) * (i64)COLUMNS + column;
     if (HAS_SCALE) scale = SCALES[cell];
     if (HAS_ZERO || HAS_OFFSET) shift = SHIFTS[cell];
@@ -43,17 +41,21 @@ struct Run {
     return HAS_OFFSET ? fmaf(level, factor, (float)widen(shift)) : level * factor;
   }
 
+  // Two four-bit weights, each in the low bits of a half that counts in units from UNITS_FROM.
+  template <typename T = Element>
+  DEVICE unsigned levels(int i) const {
+    const unsigned nibbles = bits.words[i / 4];
+    const unsigned spread = __byte_perm(nibbles, nibbles >> 4, 0x0400 + i % 4 * 0x0101);
+    return (spread & 0x000f000f) | pair_of(T{}, UNITS_FROM, UNITS_FROM);
+  }
+
   template <typename T = Element>
   DEVICE unsigned word(int i) const {
     if constexpr (!IS_NARROW) {
       return bits.words[i];
     } else if constexpr (IN_PAIRS) {
-      // Four bits go into the low ones of a half that counts in units, and the arithmetic takes two at once.
       const auto twice = [](float x) { return pair_of(T{}, x, x); };
-      const unsigned nibbles = bits.words[i / 4];
-      const unsigned spread = __byte_perm(nibbles, nibbles >> 4, 0x0400 + i % 4 * 0x0101);
-      unsigned pair = (spread & 0x000f000f) | twice(UNITS_FROM);
-      pair = fma_of_pairs<T>(pair, twice(1), twice(-UNITS_FROM - 8));
+      unsigned pair = fma_of_pairs<T>(levels<T>(i), twice(1), twice(-UNITS_FROM - 8));
       if (HAS_ZERO) pair = fma_of_pairs<T>(pair, twice(1), twice(-(float)widen(shift)));
       return fma_of_pairs<T>(pair, twice((float)widen(scale)),
                              twice(HAS_OFFSET ? (float)widen(shift) : -0.f));

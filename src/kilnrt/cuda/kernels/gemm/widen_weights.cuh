@@ -6,7 +6,7 @@ KERNEL(kilnrt_widen, THREADS) {
   const i64 at = (i64)BLOCK * THREADS + threadIdx.x;
   if (at >= (i64)COLUMNS * RUNS) return;
   Run run{*run_address(p, at / RUNS, at % RUNS)};
-  run.load_parameters(p, at / RUNS, at % RUNS, true);
+  run.load_parameters(p, at / RUNS, at % RUNS);
   Pack<unsigned, WORDS> wide;
 #pragma unroll
   for (int i = 0; i < WORDS; ++i) wide.words[i] = run.word(i);

@@ -2,6 +2,7 @@
 
 #include "kilnrt/cuda/codegen/scalar.h"
 #include "kilnrt/cuda/kernels/generators.h"
+#include "kilnrt/network/quantized.h"
 
 namespace kilnrt::cuda {
 namespace {
@@ -42,7 +43,7 @@ Expr places_of(const Gemm& p, int64_t slide) {
 void write_tiles(Source& source, const kernel::Step& step, const Gemm& p, const Tiles& t) {
   const DType result = result_of(step)->dtype;
   source.line("using Element = ", stored_type(p.a.dtype), ";\nusing Result = ", stored_type(result),
-              ";\nusing Sum = ", held_type(result), ";");
+              ";\nusing Sum = ", held_type(accumulator_of(p.a.dtype).value_or(result)), ";");
   // What follows a narrow product is mostly narrower than its sums.
   int width = size_of(p.a.dtype) == 1 ? 8 : 16 / size_of(result);
   while (p.columns.value() % width != 0) width /= 2;
@@ -95,7 +96,10 @@ int epilogue_cost(const kernel::Step& step) {
 }
 
 bool is_large(const Gemm& p, const Setting& setting) {
-  return setting(p.rows) * p.columns.value() * ((p.channels * p.taps()).value() + 256) >= int64_t{1} << 30;
+  // Reading the weights takes as long as multiplying a hundred rows.
+  return std::max<int64_t>(setting(p.rows), 128) * p.columns.value() *
+             ((p.channels * p.taps()).value() + 256) >=
+         int64_t{1} << 30;
 }
 
 }  // namespace kilnrt::cuda

@@ -29,6 +29,23 @@ Tactic scan_tactic(const kernel::Scan& scan, int threads, const Setting& setting
   return {{source.finish("kilnrt_scan", scan.x.sizes[0], threads)}};
 }
 
+Source with_keys(const kernel::Sort& sort, int threads, const Setting& setting) {
+  Source source = with_rows(sort.x, sort.out, threads, setting);
+  source.define("COUNT", source.parameter(sort.out.sizes[1]));
+  source.define("DESCENDING", sort.descending);
+  source.line(device_file("sort_keys"));
+  return source;
+}
+
+Tactic rank_tactic(const kernel::Sort& sort, int span, const Setting& setting) {
+  const int parts = span > 32 ? 4 : 1;
+  Source source = with_keys(sort, span * parts, setting);
+  source.define("PARTS", parts);
+  source.line(device_file("rank"));
+  return {
+      {source.finish("kilnrt_rank", sort.x.sizes[0], span * parts)}, 0, {less(sort.x.sizes[1], span + 1)}};
+}
+
 // A block sorts `span` entries. Longer rows take a launch for each exchange between blocks.
 Tactic sort_tactic(const kernel::Sort& sort, int64_t span, const Setting& setting) {
   constexpr int entry_bytes = 16;
@@ -39,10 +56,8 @@ Tactic sort_tactic(const kernel::Sort& sort, int64_t span, const Setting& settin
   for (int64_t run = span; run < longest; run *= 2) padded = padded + run * less(run, length);
 
   const int threads = static_cast<int>(span / 2);
-  Source source = with_rows(sort.x, sort.out, threads, setting);
-  source.define("COUNT", source.parameter(sort.out.sizes[1]));
+  Source source = with_keys(sort, threads, setting);
   source.define("PADDED", source.parameter(padded));
-  source.define("DESCENDING", sort.descending);
   source.define("WORKSPACE", source.buffer(setting.workspace(), DType::u8));
   source.define("RUN", source.parameter(0));
   source.define("DISTANCE", source.parameter(0));
@@ -71,7 +86,11 @@ Candidates scan_candidates(const kernel::Scan& scan, const Setting& setting) {
 
 Candidates sort_candidates(const kernel::Sort& sort, const Setting& setting) {
   const auto within = [&](int64_t span) { return setting.may_assume(less(sort.x.sizes[1], span + 1)); };
-  const int64_t span = within(64) ? 64 : within(512) ? 512 : widest_span;
+  for (const int span : {32, 64, 128, 256}) {
+    if (within(span))
+      return {{str("ranks of ", span), [&, span] { return rank_tactic(sort, span, setting); }}};
+  }
+  const int64_t span = within(512) ? 512 : widest_span;
   return {{str("bitonic sort of ", span), [&, span] { return sort_tactic(sort, span, setting); }}};
 }
 

@@ -7,13 +7,6 @@ struct Entry {
   i64 position;  // breaks ties, which makes the sort stable
 };
 
-DEVICE u64 key_of(i64 x) { return (u64)x ^ 1ULL << 63; }
-DEVICE u64 key_of(int x) { return key_of((i64)x); }
-DEVICE u64 key_of(double x) {
-  const u64 bits = x == 0 ? 0 : bit_cast<u64>(x);
-  return x != x ? ~0ULL : bits >> 63 ? ~bits : bits | 1ULL << 63;
-}
-
 DEVICE void exchange(Entry& a, Entry& b, bool rising) {
   if ((a.key != b.key ? a.key > b.key : a.position > b.position) != rising) return;
   const Entry first = a;
@@ -41,8 +34,7 @@ KERNEL(kilnrt_sort, THREADS) {
     if (RUN > SPAN) {
       entries[i - start] = kept[i];
     } else {
-      entries[i - start] = {i < LENGTH ? key_of(INPUT[row * LENGTH + i]) ^ (DESCENDING ? ~0ULL : 0) : ~0ULL,
-                            i};
+      entries[i - start] = {i < LENGTH ? key_at(p, row, i) : ~0ULL, i};
     }
   }
   __syncthreads();
