@@ -26,6 +26,16 @@ def test_narrow_weights(kind, device, tmp_path):
     check_exactly(cases, tmp_path, "int8" if isinstance(kind, str) else "float8", device)
 
 
+@pytest.mark.emulated
+def test_four_bit_weights_meet_infinite_and_huge_inputs_as_in_eager(device, tmp_path):
+    if device == "cpu":
+        pytest.skip("the CPU has other kernels")
+    multiply, x, q, scale, *_ = weight_only(random.Random(0), "int4", torch.bfloat16, 3, 40, 128, 3)
+    x[0, 130], x[1] = torch.inf, 0
+    x[1, 5] = 2.0**123
+    check_exactly([(multiply, x, q, scale)], tmp_path, "int8", device)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tiling", TILINGS)
 def test_each_tiling(prefer, tiling, tmp_path):

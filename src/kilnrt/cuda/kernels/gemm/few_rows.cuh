@@ -151,6 +151,30 @@ DEVICE void multiply_levels(Sums& sums, const Run (&runs)[OWN_COLUMNS], const In
 #endif
 }
 
+// Levels are larger than the weights, and all positive, so their sums may overflow or give NaN where eager's
+// do not. The warp then does its share of the tile again.
+DEVICE void mend_sums(const Params& p, Sums& sums, const Tile& tile) {
+  float all = 0;
+#pragma unroll
+  for (int i = 0; i < TILE_N / 4; ++i) all += sums[i / 4][0][i % 4];
+  if (__all_sync(0xffffffff, all - all == 0)) return;
+#pragma unroll
+  for (int i = 0; i < TILE_N / 4; ++i) sums[i / 4][0][i % 4] = 0;
+#pragma unroll 1
+  for (int half = 0; half < 2 * STEPS; ++half) {
+    Inputs inputs = {};
+    load_inputs(p, inputs, tile, half / 2, half % 2);
+    const int run = first_run(half / 2) + half % 2 * 4 + threadIdx.x % 4;
+    Run runs[OWN_COLUMNS] = {};
+#pragma unroll
+    for (int i = 0; i < OWN_COLUMNS; ++i) {
+      const int column = tile.column + 8 * i + threadIdx.x % 32 / 4;
+      if (is_column(column) && is_run(run)) runs[i].load(p, column, run);
+    }
+    multiply_runs(sums, runs, inputs);
+  }
+}
+
 // The sums of a warp, for the rows of one tile after another. Each row has spare cells at its end.
 using Pool = Sum[TILE_M][TILE_N + 4];
 
@@ -228,6 +252,7 @@ KERNEL(kilnrt_few_rows, THREADS, 2 * RESIDENTS) {
           }
         }
       }
+      if (SCALES_SUMS) mend_sums(p, sums[0], tile);
       add_to_pool(pools[threadIdx.x / 32], sums, y, tile.rows);
     }
     __syncthreads();

@@ -18,7 +18,8 @@ struct Run {
   Scale scale;
   Shift shift;  // a zero point or an offset
 
-  DEVICE void load_parameters(const Params& p, int column, int run) {
+  DEVICE void load(const Params& p, int column, int run) {
+    bits = *run_address(p, column, run);
     const i64 cell = (unsigned)run / (RUNS / GROUPS) * (i64)COLUMNS + column;
     if (HAS_SCALE) scale = SCALES[cell];
     if (HAS_ZERO || HAS_OFFSET) shift = SHIFTS[cell];

@@ -5,8 +5,8 @@ KERNEL(kilnrt_widen, THREADS) {
   wait_for_inputs();
   const i64 at = (i64)BLOCK * THREADS + threadIdx.x;
   if (at >= (i64)COLUMNS * RUNS) return;
-  Run run{*run_address(p, at / RUNS, at % RUNS)};
-  run.load_parameters(p, at / RUNS, at % RUNS);
+  Run run = {};
+  run.load(p, at / RUNS, at % RUNS);
   Pack<unsigned, WORDS> wide;
 #pragma unroll
   for (int i = 0; i < WORDS; ++i) wide.words[i] = run.word(i);
