@@ -1,8 +1,10 @@
 """Calls as the C API takes them. One on torch tensors is marshalled once, and then only updated."""
 
+import array
 import contextlib
 import ctypes
 import itertools
+import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,7 +27,7 @@ def collect(results: Results, function: Callable[[Any], int]) -> dict[int, Any]:
         made[index], tensor.data, tensor.location = results.empty(index, dtype, shape)
 
     native.check(function(allocate))
-    return {index: results.finish(array) for index, array in made.items()}
+    return {index: results.finish(result) for index, result in made.items()}
 
 
 def run_allocating(engine: int | None, call: native.Call, results: Results) -> list[Any]:
@@ -62,6 +64,33 @@ class _Tensors:
         return [sizes[part] for part in self._parts]
 
 
+class _Echo:
+    """The outputs' sizes, for an engine in which each is fixed or is a size of an input."""
+
+    def __init__(self, info: dict[str, Any]) -> None:
+        given, wanted = (
+            [size for port in info[side] for size in port["shape"]] for side in ("inputs", "outputs")
+        )
+        limits = [size for port in info["outputs"] for size in port["max_shape"]]
+        self._is_possible = all(isinstance(size, int) or size in given for size in wanted)
+        self._fixed = [size if isinstance(size, int) else 0 for size in wanted]
+        self._copies = [
+            (to, given.index(size), limits[to] or math.inf)
+            for to, size in enumerate(wanted)
+            if isinstance(size, str) and size in given
+        ]
+        self._format = struct.Struct(f"{len(wanted)}q")
+
+    def __call__(self, inputs: bytes) -> bytes | None:
+        """None too for a size that the engine will refuse, so that nothing is allocated for it."""
+        given, sizes = array.array("q", inputs), self._fixed.copy()
+        for to, source, limit in self._copies:
+            if given[source] > limit:
+                return None
+            sizes[to] = given[source]
+        return self._format.pack(*sizes) if self._is_possible else None
+
+
 class Pattern:
     """What all calls on dense torch tensors have in common, whatever their sizes."""
 
@@ -91,6 +120,7 @@ class MarshalledCall:
         self._engine, self._pattern, self._results = engine, pattern, pattern.results
         self._is_random, self._empty = info["random"], pattern.results.torch.empty
         self._inputs, self._outputs = _Tensors(info["inputs"]), _Tensors(info["outputs"])
+        self._echo = _Echo(info)
         self._call = native.Call(
             self._inputs.address, len(info["inputs"]), self._outputs.address, len(info["outputs"])
         )
@@ -132,7 +162,7 @@ class MarshalledCall:
             return False
         self._inputs.sizes[:] = sizes = self._inputs.pack(inputs)
         self._input_types = types
-        self._expect(self._pattern.sizes.get(sizes))
+        self._expect(self._pattern.sizes.get(sizes) or self._echo(sizes))
         return True
 
     def _expect(self, sizes: bytes | None) -> None:
