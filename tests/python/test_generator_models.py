@@ -51,6 +51,19 @@ def test_greedy_tokens_alone_and_in_a_mixed_batch(family, device):
     assert [list(llm.stream(prompt, max_new_tokens=18)) for prompt in prompts] == want
 
 
+@pytest.mark.slow_on_gpu(False)
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_moe"])
+def test_float16_takes_the_likeliest_token_but_for_rounding(family, device):
+    """A GPU has other kernels for soft caps and experts in a half type."""
+    model = tiny(family, device, **FAMILIES[family]).half()
+    prompts = prompts_of(1, 30, 17)
+    answers = small_generator(model, device).generate(prompts, max_new_tokens=6)
+    for prompt, tokens in zip(prompts, answers, strict=True):
+        ids = torch.tensor(prompt + tokens, device=model.device)
+        logits = model.float()(ids[None]).logits[0, len(prompt) - 1 : -1]
+        assert (logits.amax(1) - logits.gather(1, ids[len(prompt) :, None])[:, 0]).max() < 0.05
+
+
 def test_whisper_detects_the_language_and_transcribes(device):
     sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
     sizes |= {"decoder_attention_heads": 4, "num_mel_bins": 6, "max_source_positions": 20, "init_std": 0.5}

@@ -6,6 +6,7 @@
 #include "kilnrt/kernel/expand.h"
 #include "kilnrt/kernel/formula.h"
 #include "kilnrt/network/grouped.h"
+#include "kilnrt/network/rewrite.h"
 
 namespace kilnrt::kernel {
 namespace {
@@ -67,7 +68,7 @@ Value summary_of(Value words, const Expr& keys) {
 // Layers that share a mask share its bits too.
 Value pack_mask(op::Attention a, const Values& inputs) {
   const Value q = inputs[0];
-  const Value mask = inputs[3].as<op::Broadcast>() ? inputs[3]->inputs[0] : inputs[3];
+  const Value mask = unbroadcast(inputs[3]);
   const Expr& keys = inputs[1].size(2);
   const Expr squares = ceildiv(keys, summary_side);
   const Value rows = broadcast(mask, {mask.size(0), mask.size(1), mask.size(2), keys});

@@ -14,7 +14,6 @@ using Term = op::Attention::Term;
 
 constexpr size_t most_layers = 64;  // between the product and the softmax
 
-bool applies(Value x, Fn fn) { return x.as<op::Map>() && x.as<op::Map>()->fn == fn; }
 bool is_elementwise(Value x) { return x.as<op::Map>() || x.as<op::Reshape>(); }
 
 // A value that is minus infinity except where it is `shown`.
@@ -24,14 +23,13 @@ struct Masked {
 
 Masked as_masked(Value x, const Shape& shape) {
   const auto is_widened = [](Value y) {
-    return applies(y, Fn::cast) && y.dtype() == DType::f32 && is_half(y->inputs[0].dtype());
+    return is_map(y, Fn::cast) && y.dtype() == DType::f32 && is_half(y->inputs[0].dtype());
   };
   Value at = x;
   while (is_widened(at) || at.as<op::Reshape>()) at = at->inputs[0];
   for (const int side : {1, 2}) {
-    if (!applies(at, Fn::select) || literal_of(at->inputs[3 - side]) != Scalar(-HUGE_VAL)) continue;
-    Value condition = reshape(at->inputs[0], shape);
-    if (condition.as<op::Broadcast>()) condition = condition->inputs[0];
+    if (!is_map(at, Fn::select) || literal_of(at->inputs[3 - side]) != Scalar(-HUGE_VAL)) continue;
+    const Value condition = unbroadcast(reshape(at->inputs[0], shape));
     return {side == 1 ? condition : ~condition, at->inputs[side]};
   }
   return {{}, x};
@@ -118,7 +116,7 @@ Value attention_with_formula(op::Attention attributes, const Values& qkv, Value 
 }
 
 Value mask_as_formula(op::Attention attributes, const Values& inputs) {
-  const Value mask = inputs[3].as<op::Broadcast>() ? inputs[3]->inputs[0] : inputs[3];
+  const Value mask = unbroadcast(inputs[3]);
   const auto [shown, bias] = as_masked(mask, mask.shape());
   attributes.formula = {{Fn::add, DType::f32, {0, -1}}};
   return add_attention(attributes, inputs, shown, {reshape(bias, mask.shape())});

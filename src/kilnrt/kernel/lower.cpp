@@ -36,8 +36,7 @@ bool is_dequantized(Value x) {
 
 // Indices without the cast that made them int64.
 Value as_given(Value x) {
-  const bool is_cast = x.as<op::Map>() && x.as<op::Map>()->fn == Fn::cast;
-  return is_cast && x->inputs[0].dtype() == DType::i32 ? x->inputs[0] : x;
+  return is_map(x, Fn::cast) && x->inputs[0].dtype() == DType::i32 ? x->inputs[0] : x;
 }
 
 class Lowering {
@@ -243,9 +242,9 @@ class Lowering {
     const Values& in = x->inputs;
     const Axes order = x.as<op::Convolution>() ? channels_last(x.rank()) : row_major(x.rank());
     const bool is_grouped = x.as<op::GroupedMatmul>() != nullptr;
+    const bool is_whole = is_grouped && target_.aligns_groups;
     std::optional<View> third;
-    if (in.size() == 3)
-      third = dense_operand(is_grouped && target_.aligns_groups ? as_given(in[2]) : in[2], {0});
+    if (in.size() == 3) third = dense_operand(is_whole ? as_given(in[2]) : in[2], {0});
     const std::optional<View> bias = is_grouped ? std::nullopt : third;
     const View product = allocate(x, order);
     const View result = allocate(x, order);
@@ -272,14 +271,13 @@ class Lowering {
                          .fast_accumulation = x.as<op::Matmul>()->fast_accumulation};
     } else {
       const bool is_weight = placements_[in[1]->id].constant || is_dequantized(in[1]);
-      const bool along_k = (target_.weights_along_k && is_weight) || (is_grouped && target_.aligns_groups);
+      const bool along_k = (target_.weights_along_k && is_weight) || is_whole;
       const int depth = in[1].rank() - 2;
       Axes b_order = row_major(depth + 2);
       if (along_k) std::swap(b_order[depth], b_order[depth + 1]);
       const auto suits_b = [&](const View& b) {
         return is_matrix(b) && (!along_k || b.sizes[depth] == 1 || b.strides[depth] == 1);
       };
-      const bool is_whole = is_grouped && target_.aligns_groups;
       const bool are_alike = !bias && narrowest_type(in[0]) == narrowest_type(in[1]);
       const DType dtype = are_alike ? narrowest_type(in[0]) : x.dtype();
       step.work =

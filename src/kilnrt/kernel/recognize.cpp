@@ -12,9 +12,6 @@
 namespace kilnrt::kernel {
 namespace {
 
-bool is_map(Value x, Fn fn) { return x.as<op::Map>() && x.as<op::Map>()->fn == fn; }
-Value small(Value x) { return x.as<op::Broadcast>() ? x->inputs[0] : x; }
-
 // The value of type `dtype` that x is the widened form of, if there is one.
 Value before_widening(Value x, DType dtype) {
   if (x.dtype() == dtype) return x;
@@ -23,7 +20,7 @@ Value before_widening(Value x, DType dtype) {
     if (!source) return {};
     return x.as<op::Permute>() ? permute(source, x.as<op::Permute>()->order) : reshape(source, x.shape());
   }
-  const Value source = is_map(small(x), Fn::cast) ? small(x)->inputs[0] : Value();
+  const Value source = is_map(unbroadcast(x), Fn::cast) ? unbroadcast(x)->inputs[0] : Value();
   return source && source.dtype() == dtype ? broadcast(source, x.shape()) : Value();
 }
 
@@ -81,7 +78,7 @@ bool absorb_fill(Scores& scores, Value x, size_t i) {
   if (!fill || !(fill->as_double() <= least_hiding) || (scores.fill && scores.fill != fill->as_double()))
     return false;
   scores.fill = fill->as_double();
-  scores.hidden.push_back(broadcast(i == 2 ? small(in[0]) : ~small(in[0]), x.shape()));
+  scores.hidden.push_back(broadcast(i == 2 ? unbroadcast(in[0]) : ~unbroadcast(in[0]), x.shape()));
   return true;
 }
 
@@ -132,7 +129,7 @@ std::optional<Scores> parse_scores(const Tracker& at, DType dtype, int depth = 0
 // Works on the operands before they are broadcast, so that the mask stays as small as they are.
 Value combine(Fn fn, Value a, Value b) {
   if (!a) return b;
-  return broadcast(map(fn, small(a), small(b)), a.shape());
+  return broadcast(map(fn, unbroadcast(a), unbroadcast(b)), a.shape());
 }
 
 Value mask_of(const Scores& scores, const Shape& shape) {
@@ -141,9 +138,10 @@ Value mask_of(const Scores& scores, const Shape& shape) {
   for (const Value x : scores.addends) sum = combine(Fn::add, sum, by_head(x, shape));
   for (const Value x : scores.hidden) hidden = combine(Fn::bit_or, hidden, by_head(x, shape));
   if (!hidden) return sum;
-  if (!sum) return ~small(hidden);
+  if (!sum) return ~unbroadcast(hidden);
   // NaN marks a place to fill. Adding infinity makes a query's result NaN, just as adding NaN does.
-  return select(small(hidden), NAN, select(ne(small(sum), small(sum)), HUGE_VAL, small(sum)));
+  return select(unbroadcast(hidden), NAN,
+                select(ne(unbroadcast(sum), unbroadcast(sum)), HUGE_VAL, unbroadcast(sum)));
 }
 
 bool is_softmax_of_rows(const Tracker& at) {
@@ -171,7 +169,7 @@ Value as_attention(const Tracker& weights, Value v, const Shape& result) {
 bool zeroes_blind_rows(Value x) {
   if (!is_map(x, Fn::select) || literal_of(x->inputs[1]) != Scalar(0.0) || !x->inputs[2].as<op::Softmax>())
     return false;
-  const Value blind = small(x->inputs[0]);
+  const Value blind = unbroadcast(x->inputs[0]);
   const auto* all = blind.as<op::Reduce>();
   if (!all || *all != op::Reduce{Fn::min, {x.rank() - 1}} || !is_map(blind->inputs[0], Fn::eq)) return false;
   const Values& compared = blind->inputs[0]->inputs;

@@ -11,6 +11,9 @@ std::vector<bool> live_layers(const Network& network);
 std::vector<Values> users_of(const Network& network);
 
 bool depends_on(Value x, Value source);
+inline bool is_map(Value x, Fn fn) { return x.as<op::Map>() && x.as<op::Map>()->fn == fn; }
+// What x is a broadcast of, or else x.
+inline Value unbroadcast(Value x) { return x.as<op::Broadcast>() ? x->inputs[0] : x; }
 
 // For each layer, whether it depends on weights and literals alone, and on no size symbol.
 std::vector<bool> constant_layers(const Network& network);

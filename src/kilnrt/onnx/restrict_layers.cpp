@@ -17,7 +17,6 @@ namespace {
 constexpr double infinity = HUGE_VAL;
 
 Value size_like(Value x, const Expr& size) { return size_value(x.network(), size); }
-Value unbroadcast(Value x) { return x.as<op::Broadcast>() ? x->inputs[0] : x; }
 bool is_empty(Value x) { return count_of(x.shape()) == 0; }
 
 Shape with_tail(Shape front, const Shape& shape, size_t from) {

@@ -12,8 +12,6 @@
 namespace kilnrt::passes {
 namespace {
 
-bool is_map(Value x, Fn fn) { return x.as<op::Map>() && x.as<op::Map>()->fn == fn; }
-
 bool is_per_channel(Value x) {
   if (!x.as<op::Broadcast>() || x.rank() < 3) return false;
   const Value small = x->inputs[0];

@@ -10,7 +10,6 @@
 namespace kilnrt::passes {
 namespace {
 
-bool is_map(Value x, Fn fn) { return x.as<op::Map>() && x.as<op::Map>()->fn == fn; }
 bool is_single(DType dtype) { return is_half(dtype) || dtype == DType::f32; }
 
 bool is_unscaled(Value x) {

@@ -11,8 +11,6 @@
 namespace kilnrt::passes {
 namespace {
 
-bool is_map(Value x, Fn fn) { return x.as<op::Map>() && x.as<op::Map>()->fn == fn; }
-
 // The elementwise layers that soon follow x.
 std::set<int> elementwise_followers(Value x, const std::vector<Values>& users) {
   constexpr size_t most = 24;
@@ -82,8 +80,6 @@ bool is_weight(Value x) {
   }
   return x.as<op::Constant>() != nullptr;
 }
-
-Value unbroadcast(Value x) { return x.as<op::Broadcast>() ? x->inputs[0] : x; }
 
 // The Dequantize behind any views.
 Value dequantize_behind(Value x) {

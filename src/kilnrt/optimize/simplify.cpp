@@ -7,10 +7,6 @@
 namespace kilnrt::passes {
 namespace {
 
-Value unbroadcast(Value x) { return x.as<op::Broadcast>() ? x->inputs[0] : x; }
-
-bool applies(Value x, Fn fn) { return x.as<op::Map>() && x.as<op::Map>()->fn == fn; }
-
 bool is_number(Value x, double number) {
   const auto literal = literal_of(x);
   return literal && literal->as_double() == number;
@@ -28,7 +24,7 @@ Value without_identity(Fn fn, const Values& in) {
 
 Value simplify_map(Fn fn, Values in, const Type& type) {
   if (const Value same = without_identity(fn, in); same && same.type() == type) return same;
-  if (fn == Fn::cast && applies(in[0], Fn::cast)) {
+  if (fn == Fn::cast && is_map(in[0], Fn::cast)) {
     const Value original = in[0]->inputs[0];
     if (original.type() == type && in[0].dtype() == arithmetic_type(type.dtype)) return original;
   }
@@ -84,11 +80,11 @@ Value unscaled(Value x, double& scale) {
     return inner == x->inputs[0] ? x : x.network().add(x->op, {inner}, x.type());
   }
   const auto uncast = [](Value y) {
-    return applies(y, Fn::cast) && is_float(y->inputs[0].dtype()) ? y->inputs[0] : y;
+    return is_map(y, Fn::cast) && is_float(y->inputs[0].dtype()) ? y->inputs[0] : y;
   };
   const Value product = uncast(x);
   // A cast that is a node of its own is the model's, and keeps its rounding.
-  if (x.dtype() != DType::f16 || !applies(product, Fn::mul) || x->origin->node != product->origin->node)
+  if (x.dtype() != DType::f16 || !is_map(product, Fn::mul) || x->origin->node != product->origin->node)
     return x;
   const auto factor = literal_of(product->inputs[1]);
   const Value plain = product.dtype() == DType::f16 ? product->inputs[0] : uncast(product->inputs[0]);

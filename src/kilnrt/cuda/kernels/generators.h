@@ -24,7 +24,7 @@ Candidates mma_candidates(const kernel::Step& step, const Setting& setting);
 // Whether they take an int8 convolution.
 bool suits_narrow_convolution(const Layer& layer);
 
-// Portable: a matmul of up to 32 rows, on the tensor cores of Ampere and later.
+// Portable: a matmul of up to 32 rows, or a grouped one, on the tensor cores of Ampere and later.
 Candidates few_rows_candidates(const kernel::Step& step, const Setting& setting);
 // Whether it takes a GroupedMatmul, whose groups may be a few times as tall.
 bool suits_grouped_kernel(const Layer& layer);
