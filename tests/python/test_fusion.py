@@ -170,8 +170,9 @@ def test_attention_is_recognized_when_spelled_out(change, device):
         (lambda s, hidden, bias: s.tanh(), False),
     ],
 )
-def test_what_is_not_attention_is_left_alone(change, give_weights, device):
-    assert "attention" not in kinds_of_steps(*spelled_out(change, torch.bfloat16, give_weights), device)
+def test_other_work_on_the_scores_is_attention_only_on_a_gpu(change, give_weights, device):
+    steps = kinds_of_steps(*spelled_out(change, torch.bfloat16, give_weights), device)
+    assert ("attention" in steps) == (device == "cuda" and not give_weights)
 
 
 def test_a_half_mask_swamps_scores_as_in_eager(device):
