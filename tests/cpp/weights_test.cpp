@@ -17,6 +17,17 @@ using namespace small;
 constexpr int64_t width = 768, blocks = 8, matrices = 3 * blocks;
 constexpr double weight_bytes = matrices * width * width * sizeof(float);
 
+// The bytes of the process that have asked for huge pages.
+size_t advised_bytes() {
+  std::ifstream maps("/proc/self/smaps");
+  size_t total = 0, kilobytes = 0;
+  for (std::string word; maps >> word;) {
+    if (word == "Size:") maps >> kilobytes;
+    if (word == "hg") total += kilobytes * 1024;
+  }
+  return total;
+}
+
 // In units of the model's weights.
 double status_field(const std::string& name) {
   std::ifstream status("/proc/self/status");
@@ -117,6 +128,18 @@ TEST_F(WeightMemory, SoDoSeveralMethodsAndSessions) {
   Engine engine = Engine::with_methods({model(1, "one"), model(Expr::symbol("n", {1, 4}), "any")}, own_);
   Engine other = engine.method("any").session();
   refit_and_check(other);
+}
+
+// Left on the heap, such a request makes an idle process grow.
+TEST_F(WeightMemory, NoRequestForHugePagesOutlivesThem) {
+  const auto build_and_refit = [&] {
+    Engine engine(model(1), own_);
+    engine.refit_from(borrowed());
+  };
+  const size_t before = advised_bytes();
+  for (int round = 0; round < 2; ++round)
+    build_and_refit();  // malloc moves a size to the heap once it is freed
+  EXPECT_EQ(advised_bytes(), before);
 }
 
 TEST_F(WeightMemory, ARefitOfOneCopiesNoOther) {

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import kilnrt
-from harness import assert_close, assert_matches_eager, torch_device
+from harness import assert_close, assert_matches_eager, run_python, torch_device
 
 
 class Forms(nn.Module):
@@ -185,10 +185,9 @@ def normed_filters(dtype):
     return nn.Sequential(*sum(layers, ())).to(dtype).eval(), torch.randn(1, 256, 8, 8, dtype=dtype)
 
 
-@pytest.mark.parametrize(
-    ("make", "dtype"), [(tied, torch.float32), (tied, torch.bfloat16), (normed_filters, torch.float32)]
-)
-def test_resident_memory_is_that_of_the_weights(make, dtype):
+@torch.no_grad()
+def resident_memory(make, dtype):
+    """After a call, at the peak of a refit and after it, as multiples of the weights."""
     model, x = make(dtype)
     size = sum(weight.nbytes for weight in model.parameters())
     program = torch.export.export(model, (x,))
@@ -196,10 +195,22 @@ def test_resident_memory_is_that_of_the_weights(make, dtype):
     want, before = model(x), memory()
     fast = kilnrt.compile(program, device="cpu")
     assert_close(fast(x), want)
-    assert memory() - before < 1.15 * size
+    called = memory()
 
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak
     kilnrt.refit(fast, model.state_dict())
-    assert memory("VmHWM:") - before < 2.2 * size
+    peak = memory("VmHWM:")
     assert_close(fast(x), want)
-    assert memory() - before < 1.15 * size
+    return [(each - before) / size for each in (called, peak, memory())]
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype"), [("tied", torch.float32), ("tied", torch.bfloat16), ("normed_filters", torch.float32)]
+)
+def test_resident_memory_is_that_of_the_weights(make, dtype):
+    """In a new process: this one may grow by itself, as Linux fills heap that NumPy wanted huge pages for."""
+    script = f"from test_weights import *; torch.manual_seed(0); print(*resident_memory({make}, {dtype}))"
+    called, peak, refitted = map(float, run_python("-c", script, cwd=Path(__file__).parent).split())
+    assert called < 1.15
+    assert peak < 2.2
+    assert refitted < 1.15

@@ -3,21 +3,16 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <cstdlib>
 #include <cstring>
 
 #include "kilnrt/base/byte_source.h"
 #include "kilnrt/base/error.h"
+#include "kilnrt/base/host_memory.h"
 
 namespace kilnrt {
 namespace {
 
-// A block's deleter also tells what kind it is, through any pointer into it.
-struct Heap {
-  size_t size;
-  void operator()(void* block) const { std::free(block); }
-};
-
+// A mapping's deleter also tells what kind it is, through any pointer into it.
 struct Mapping {
   size_t size;
   bool is_zero;
@@ -27,14 +22,9 @@ struct Mapping {
 }  // namespace
 
 std::shared_ptr<void> allocate_host(size_t size) {
-  constexpr size_t cache_line = 64;
-  constexpr size_t huge_page = size_t{2} << 20;
-  void* block = nullptr;
-  require(posix_memalign(&block, size >= huge_page ? huge_page : cache_line, size > 0 ? size : 1) == 0,
-          "out of host memory: ", size, " bytes were needed");
-  // Page faults would otherwise take longer than filling a weight does.
-  if (size >= huge_page) madvise(block, size / huge_page * huge_page, MADV_HUGEPAGE);
-  return {block, Heap{size}};
+  // Without huge pages, faults take longer than filling a weight does. On the heap the request for them would
+  // outlive the block, and the kernel would then fill the heap's holes with memory that nobody uses.
+  return size >= huge_page ? allocate_mapped(size) : allocate_on_heap(size);
 }
 
 Bytes Bytes::copy_of(const void* source, size_t size) {
@@ -70,10 +60,7 @@ bool Bytes::is_zero() const {
   return *first == 0 && std::memcmp(first, first + 1, size - 1) == 0;
 }
 
-bool Bytes::pins_more() const {
-  const auto* heap = std::get_deleter<Heap>(data);
-  return heap && heap->size > size + size / 16 + 64;
-}
+bool Bytes::pins_more() const { return block_size(data) > size + size / 16 + 64; }
 
 void Bytes::drop_pages() const {
   if (!std::get_deleter<Mapping>(data)) return;

@@ -3,9 +3,9 @@
 #include <chrono>
 #include <deque>
 
+#include "kilnrt/base/host_memory.h"
 #include "kilnrt/cpu/attention/attention.h"
 #include "kilnrt/cpu/gemm/gemm.h"
-#include "kilnrt/cpu/pages.h"
 #include "kilnrt/plan/calls.h"
 
 namespace kilnrt::cpu {

@@ -1,29 +1,15 @@
 #include "kilnrt/runtime/session.h"
 
-#include <sys/mman.h>
-
 #include "kilnrt/base/error.h"
+#include "kilnrt/base/host_memory.h"
 
 namespace kilnrt {
-namespace {
-
-constexpr size_t huge_page = size_t{2} << 20;
-
-// Its pages take memory only once they are written to.
-Memory untouched_zeros(size_t size) {
-  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  require(start != MAP_FAILED, "out of host memory: ", size, " bytes were needed");
-  madvise(start, size, MADV_HUGEPAGE);
-  return {start, [size](void* block) { munmap(block, size); }};
-}
-
-}  // namespace
 
 Session::Session(std::shared_ptr<Backend> backend, const std::vector<StateInfo>& states)
     : backend_(std::move(backend)), fence_(backend_->make_fence()) {
   for (const StateInfo& state : states) {
     if (backend_->is_on_host() && state.initial.size >= huge_page && state.initial.is_zero()) {
-      memory_->push_back(untouched_zeros(state.initial.size));
+      memory_->push_back(allocate_mapped(state.initial.size));
       continue;
     }
     memory_->push_back(backend_->allocate(std::max<size_t>(state.initial.size, 1)));

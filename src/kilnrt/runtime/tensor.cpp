@@ -5,6 +5,7 @@
 
 #include "kilnrt/base/bytes.h"
 #include "kilnrt/base/error.h"
+#include "kilnrt/base/host_memory.h"
 
 namespace kilnrt {
 
@@ -21,7 +22,7 @@ size_t TensorView::bytes() const {
 
 HostTensor HostTensor::empty(DType dtype, std::span<const int64_t> shape) {
   HostTensor tensor{dtype, {shape.begin(), shape.end()}};
-  tensor.data = allocate_host(std::max<size_t>(tensor.bytes(), 1));
+  tensor.data = allocate_on_heap(tensor.bytes());
   return tensor;
 }
 
