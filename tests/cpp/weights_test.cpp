@@ -132,13 +132,9 @@ TEST_F(WeightMemory, SoDoSeveralMethodsAndSessions) {
 
 // Left on the heap, such a request makes an idle process grow.
 TEST_F(WeightMemory, NoRequestForHugePagesOutlivesThem) {
-  const auto build_and_refit = [&] {
-    Engine engine(model(1), own_);
-    engine.refit_from(borrowed());
-  };
   const size_t before = advised_bytes();
-  for (int round = 0; round < 2; ++round)
-    build_and_refit();  // malloc moves a size to the heap once it is freed
+  // Twice, because malloc moves a size to the heap once it is freed.
+  for (int round = 0; round < 2; ++round) Engine(model(1), own_).refit_from(borrowed());
   EXPECT_EQ(advised_bytes(), before);
 }
 
