@@ -85,7 +85,7 @@ def device(request):
     return request.param
 
 
-HOPPERS_KERNELS = "wgmma|single|shared|ping-pong|finishers|split|sliding|in terms|warpgroups|pipeline"
+HOPPERS_KERNELS = "wgmma|single|shared|ping-pong|finishers|split|sliding|direct|in terms|warpgroups|pipeline"
 
 
 def has_hoppers_kernels():

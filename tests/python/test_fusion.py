@@ -14,6 +14,12 @@ from harness import assert_matches_eager
 pytestmark = pytest.mark.heavy
 
 
+@pytest.fixture(autouse=True)
+def without_chains(monkeypatch):
+    """At these sizes a GPU's chains would hide what fusion leaves apart."""
+    monkeypatch.setenv("KILNRT_DISABLE", "chain")
+
+
 class Layers(nn.Module):
     """A function of some layers and then the inputs."""
 

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.emulated
 
 
 @pytest.fixture(autouse=True)
-def only_gpus(device):
+def only_gpus(device, monkeypatch):
+    monkeypatch.setenv("KILNRT_DISABLE", "chain")  # at these sizes it would hide what fusion leaves apart
     if device == "cpu":
         pytest.skip("the CPU stores these values")
 

@@ -95,7 +95,9 @@ def test_float8_products_are_as_accurate_as_eagers(prefer, kind, rows, is_fast):
         ("128x256 finishers paired", True),
         ("256x96 finishers", True),
         ("128x128 finishers", False),
-        ("128x128 ping-pong", True),
+        ("128x128 ping-pong split", True),
+        ("128x128 ping-pong paired direct", True),
+        ("128x128 shared direct", False),
         ("64x48 single split 1", False),
     ],
 )
@@ -106,8 +108,9 @@ def test_scales_are_applied_to_the_sums_in_registers(prefer, kind, is_fast):
         return floats, (torch._int_mm(x, w.T) * rows).half() * columns.half() + bias.half()
 
     prefer(kind)
-    x, w = (torch.randint(-1, 2, (n, 528), device="cuda", dtype=torch.int8) for n in (9001, 784))
-    others = powers(9001, 1).cuda(), powers(1, 784).cuda(), powers(784).cuda().bfloat16()
+    columns = 800 if "direct" in kind else 784
+    x, w = (torch.randint(-1, 2, (n, 528), device="cuda", dtype=torch.int8) for n in (9001, columns))
+    others = powers(9001, 1).cuda(), powers(1, columns).cuda(), powers(columns).cuda().bfloat16()
     fast = kilnrt.compile(Call(model), [x, w, *others])
     torch.testing.assert_close(fast(x, w, *others), model(x, w, *others), rtol=0, atol=0)
 
@@ -147,6 +150,43 @@ def test_int8_convolutions_are_exact(prefer, kind, shape, options):
     fast = kilnrt.compile(model.cuda(), [x.cuda()])
     assert "int32" in fast.describe("plan")
     assert torch.equal(fast(x.cuda()).cpu().double(), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "shape", "options", "is_int8"),
+    [
+        ("64x64 single direct", (192, 64, 1, 1), {}, True),
+        ("128x64 ping-pong direct", (128, 48, 1, 1), {"stride": 2}, True),
+        ("128x128 shared paired direct", (320, 128, 3, 2), {"stride": (1, 2)}, True),
+        ("sliding direct", (64, 64, 3, 3), {"padding": 1}, True),
+        ("128x96 shared direct", (160, 256, 2, 3), {"padding": 1}, False),
+        ("single direct", (96, 32, 1, 1), {}, True),
+    ],
+    ids=str,
+)
+def test_an_epilogue_straight_from_the_sums(prefer, kind, shape, options, is_int8):
+    import torch.ao.quantization.fx._decomposed
+
+    def finish(sums, scale, residual):
+        y = ((sums * scale).half() + residual.half()).relu()
+        return (
+            torch.ops.quantized_decomposed.quantize_per_tensor(y, 2.0, 0, -128, 127, torch.int8)
+            if is_int8
+            else y
+        )
+
+    class Block(Int8Convolution):
+        def forward(self, x, scale, residual):
+            return finish(super().forward(x), scale, residual.movedim(-1, 1)).movedim(1, -1).contiguous()
+
+    prefer(kind)
+    model = Block(shape, **options).eval().cuda()
+    x = torch.randint(-8, 8, (30, shape[1], 61, 59), dtype=torch.int8, device="cuda")
+    sums = (F.conv2d(x.double(), model.weight.double(), **options).round().float() / 4).movedim(1, -1)
+    scale, residual = powers(shape[0]).cuda() / 8, torch.randint(-128, 128, sums.shape).cuda().to(torch.int8)
+    inputs = x, scale[:, None, None], residual
+    assert torch.equal(kilnrt.compile(model, inputs)(*inputs), finish(sums, scale, residual))
 
 
 class Gated(nn.Module):

@@ -45,6 +45,8 @@ struct Node {
   Scalar value = {};
   Shape axes = {};
 
+  // A load from no buffer stands for a value that the step has in registers, such as a score or a sum.
+  bool is_given() const { return kind == Kind::load && buffer == none; }
   bool operator==(const Node&) const = default;
 };
 

@@ -83,6 +83,22 @@ int64_t rough_stride(const Expr& position, const Expr& axis) {
   return 0;
 }
 
+bool lies_along_row(const Kernel& kernel) {
+  if (kernel.row.empty() || kernel.axes.empty()) return !kernel.row.empty();
+  const std::vector<Shape> free = free_axes(kernel);
+  int votes = 0;
+  for (size_t id = 0; id < kernel.nodes.size(); ++id) {
+    const Node& node = kernel.nodes[id];
+    if (node.kind != Node::Kind::load) continue;
+    const int64_t along = rough_stride(node.index, kernel.row.back());
+    const int64_t across = rough_stride(node.index, kernel.axes.back());
+    if (along > 0 && across > 0) votes += along <= across ? 1 : -1;
+    // A bag's row picks whole rows of a table.
+    if (along == 0 && across == 1 && std::ranges::count(free[id], kernel.row.back()) > 0) votes -= 2;
+  }
+  return votes >= 0;
+}
+
 Axes order_of_loads(const std::vector<Node>& nodes, const Shape& index, const std::vector<Buffer>& buffers) {
   std::vector<int64_t> best(index.size());
   std::tuple<int, bool, int64_t> best_claim{};

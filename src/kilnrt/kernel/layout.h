@@ -16,6 +16,8 @@ bool is_matrix(const View& view);
 
 // Roughly how far `position` moves when `axis` goes up by one: enough to order axes by.
 int64_t rough_stride(const Expr& position, const Expr& axis);
+// Whether the data lies along the kernel's row, rather than across rows as in a sum of columns.
+bool lies_along_row(const Kernel& kernel);
 // The axes of `index`, ordered as the largest load among `nodes` has them in memory.
 Axes order_of_loads(const std::vector<Node>& nodes, const Shape& index, const std::vector<Buffer>& buffers);
 // The variables of `index`, in `order`.

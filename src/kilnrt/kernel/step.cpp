@@ -15,7 +15,7 @@ enum class Effect : uint8_t { read, write };
 template <typename AnyStep, typename Visit>
 void visit_operands(AnyStep& step, const Visit& visit) {
   const auto each = [&](auto operands, Effect effect) {
-    const auto one = [&]<typename Operand>(Operand& operand) {
+    [[maybe_unused]] const auto one = [&]<typename Operand>(Operand& operand) {
       if constexpr (std::is_same_v<std::remove_const_t<Operand>, View>) {
         visit(operand, effect);
       } else if constexpr (std::is_same_v<std::remove_const_t<Operand>, std::vector<View>>) {
@@ -70,7 +70,26 @@ std::vector<T> distinct(std::vector<T> items, Order order = {}) {
   return items;
 }
 
+// Adds what `touched` gives for each link, but for the chain's own buffers.
+void add_of_links(std::vector<BufferId>& buffers, const Step& step,
+                  std::vector<BufferId> (*touched)(const Step&)) {
+  for (const Link& link : links_of(step)) {
+    std::ranges::copy_if(touched(link.step), std::back_inserter(buffers), [&](BufferId id) {
+      return std::ranges::count(std::get<Chain>(step.work).locals, id) == 0;
+    });
+  }
+}
+
 }  // namespace
+
+bool Chain::operator==(const Chain&) const = default;
+
+std::span<Link> links_of(Step& step) {
+  auto* chain = std::get_if<Chain>(&step.work);
+  return chain ? chain->links : std::span<Link>();
+}
+
+std::span<const Link> links_of(const Step& step) { return links_of(const_cast<Step&>(step)); }
 
 bool is_lookup(const Kernel& kernel, const Node& load) {
   return std::ranges::any_of(kernel.nodes, [&](const Node& node) {
@@ -105,6 +124,7 @@ const View* result_of(const Step& step) {
 
 std::vector<BufferId> reads_of(const Step& step) {
   std::vector<BufferId> buffers = declared(step, Effect::read);
+  add_of_links(buffers, step, reads_of);
   const View* result = result_of(step);
   if (const Kernel* kernel = code_of(step)) {
     for (const Node& node : kernel->nodes) {
@@ -118,6 +138,7 @@ std::vector<BufferId> reads_of(const Step& step) {
 
 std::vector<BufferId> writes_of(const Step& step) {
   std::vector<BufferId> buffers = declared(step, Effect::write);
+  add_of_links(buffers, step, writes_of);
   if (const Kernel* kernel = code_of(step)) {
     for (const Store& store : kernel->stores) buffers.push_back(store.buffer);
     for (const Node& node : kernel->nodes) {
@@ -130,12 +151,15 @@ std::vector<BufferId> writes_of(const Step& step) {
 
 bool overwrites(const Step& step) {
   if (std::holds_alternative<Call>(step.work)) return true;
+  if (std::ranges::any_of(links_of(step), overwrites, &Link::step)) return true;
   const Kernel* kernel = code_of(step);
   return kernel && std::ranges::any_of(kernel->stores, [](const Store& store) { return store.mask != none; });
 }
 
 void visit_buffers(Step& step, const std::function<void(BufferId&)>& visit) {
   visit_views(step, [&](View& view) { visit(view.buffer); });
+  for (Link& link : links_of(step)) visit_buffers(link.step, visit);
+  if (auto* chain = std::get_if<Chain>(&step.work)) std::ranges::for_each(chain->locals, visit);
   if (Kernel* kernel = code_of(step)) {
     for (Node& node : kernel->nodes) {
       if (node.buffer != none) visit(node.buffer);
@@ -179,6 +203,12 @@ Step specialize(const Step& step, const SymbolValues& sizes) {
 
 std::ostream& operator<<(std::ostream& out, const Step& step) {
   out << "  # " << step.name << "\n  ";
+  if (const auto* chain = std::get_if<Chain>(&step.work)) {
+    out << "chain of " << chain->slices << " slices, with locals (" << join(chain->locals) << ") {\n";
+    for (const Link& link : chain->links)
+      out << "  phase " << link.phase << (link.guard == 1 ? "" : str(" if ", link.guard)) << link.step;
+    return out << "  }\n";
+  }
   if (!std::holds_alternative<Kernel>(step.work)) {
     out << kind_of(step) << '\n';
     visit_operands(step, [&](const View& view, Effect effect) {

@@ -1,6 +1,7 @@
 // What a network is lowered to: buffers, and the steps that read and write them.
 #pragma once  // internal
 
+#include <span>
 #include <string>
 #include <tuple>
 #include <variant>
@@ -166,15 +167,45 @@ struct Fetch {
   bool operator==(const Fetch&) const = default;
 };
 
+struct Link;
+
+// Kernels, scans and sorts of fixed sizes that one group of threads runs in turn (Target::chains). With
+// several `slices`, each has a group of its own, and all links are kernels whose first axis is the slice.
+struct Chain {
+  int64_t slices = 1;
+  std::vector<Link> links;
+  // Each group has its own copy of these, and no other step sees them.
+  std::vector<BufferId> locals = {};
+
+  static constexpr std::string_view kind = Kernel::kind;  // it runs as one
+  static auto reads(auto& /*self*/) { return std::tie(); }
+  static auto writes(auto& /*self*/) { return std::tie(); }
+  bool operator==(const Chain&) const;
+};
+
 struct Step {
-  std::variant<Kernel, Matmul, Convolution, Attention, Scan, Sort, Call, Fetch> work;
+  std::variant<Kernel, Matmul, Convolution, Attention, Scan, Sort, Call, Fetch, Chain> work;
   // Elementwise work after a Matmul or Convolution, and then the only reader of its `out`. Run as an
   // ordinary kernel it is right; a back end does better to apply it before the product is stored.
   // It has one axis for each of the product's, in memory order ([B..., M, N] or [N, S..., O]), no
   // row and no loop. Every load of `out` is of the point's own element, with no mask.
   std::optional<Kernel> epilogue = {};
   std::string name = {};  // of the model's nodes: text for people, never for generated code
+
+  bool operator==(const Step&) const = default;
 };
+
+struct Link {
+  Step step;
+  Expr guard = 1;  // whether it has work in a slice
+  int phase = 0;   // it needs only links of earlier phases, which are listed before it
+
+  bool operator==(const Link&) const = default;
+};
+
+// Empty for any step but a chain.
+std::span<const Link> links_of(const Step& step);
+std::span<Link> links_of(Step& step);
 
 // Whether data decides where the load reads.
 bool is_lookup(const Kernel& kernel, const Node& load);
@@ -183,7 +214,7 @@ Kernel* code_of(Step& step);
 const Kernel* code_of(const Step& step);
 // "kernel", or the `kind` that its work declares.
 std::string_view kind_of(const Step& step);
-// The views of any step but a kernel: those that it reads, then those that it writes.
+// The views of any step but a kernel or a chain: those that it reads, then those that it writes.
 std::vector<View> views_of(const Step& step);
 // Each buffer once. A step that changes part of a buffer only writes it.
 std::vector<BufferId> reads_of(const Step& step);
@@ -193,7 +224,7 @@ std::vector<BufferId> writes_of(const Step& step);
 bool overwrites(const Step& step);
 // Calls `visit` on every mention of a buffer, which it may change.
 void visit_buffers(Step& step, const std::function<void(BufferId&)>& visit);
-// The `out` of any step but a kernel or a Call.
+// The `out` of any step but a kernel, a chain or a Call.
 const View* result_of(const Step& step);
 // The size symbols that the step uses.
 std::vector<Expr> size_symbols_of(const Step& step);
@@ -231,6 +262,8 @@ struct Target {
   bool aligns_groups = false;
   // Whether attention with one query may have `key_rows`. On tensor cores, any with few queries may.
   bool gathers_keys = false;
+  // Whether it runs a Chain.
+  bool chains = false;
 };
 
 }  // namespace kilnrt::kernel

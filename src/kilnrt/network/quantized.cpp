@@ -17,9 +17,6 @@ Values with_parameters(Value x, Value scale, Value zero) {
 
 Value as_f32(Value x) { return cast(x, DType::f32); }
 
-// Adding this rounds a small float, and leaves the integer in the low bits. It is quicker than a conversion.
-constexpr double integer_ruler = 0x1.8p23;
-
 // The shape that parameters for blocks of `from` take when that is reshaped, if their order stays.
 std::optional<Shape> reshaped_blocks(const Shape& blocks, const Shape& from, const Shape& to) {
   if (count_of(blocks) == 1) return Shape(to.size(), 1);

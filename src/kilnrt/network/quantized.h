@@ -5,6 +5,9 @@
 
 namespace kilnrt {
 
+// Adding this rounds a small float, and leaves the integer in the low bits. It is quicker than a conversion.
+constexpr double integer_ruler = 0x1.8p23;
+
 // As op::Quantize and op::Dequantize describe them. A parameter of a lower rank gets leading axes.
 Value quantize(op::Quantize attributes, Value x, Value factor, Value zero, DType to);
 Value dequantize(Value q, Value scale, Value zero, DType to, bool packed = false);

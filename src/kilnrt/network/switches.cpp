@@ -10,7 +10,7 @@ namespace kilnrt {
 
 bool is_enabled(std::string_view rewrite) {
   constexpr auto names = std::to_array<std::string_view>(
-      {"simplify", "fold_scales", "merge_products", "recognize_attention", "fuse", "all"});
+      {"simplify", "fold_scales", "merge_products", "recognize_attention", "fuse", "chain", "all"});
   const char* setting = std::getenv("KILNRT_DISABLE");
   if (setting == nullptr) return true;
   bool enabled = true;

@@ -141,13 +141,14 @@ class Merger {
            std::all_of(x->inputs.begin() + 1, x->inputs.end(), suits);
   }
 
+  bool is_for_columns(Value x) const {
+    return is_constant(unbroadcast(x)) && count_of(unbroadcast(x).shape()) == unbroadcast(x).size(-1);
+  }
+
   // Whether the operands of alike layers have one number for each column, or the same one for each row.
   bool can_join(const Values& operands) const {
-    const auto is_for_columns = [&](Value x) {
-      return is_constant(unbroadcast(x)) && count_of(unbroadcast(x).shape()) == unbroadcast(x).size(-1);
-    };
     return are_alike(operands, [](Value x) { return x.dtype(); }) &&
-           (is_shared(operands) || std::ranges::all_of(operands, is_for_columns));
+           (is_shared(operands) || std::ranges::all_of(operands, [&](Value x) { return is_for_columns(x); }));
   }
 
   static bool is_shared(const Values& operands) {
@@ -171,11 +172,28 @@ class Merger {
     return next;
   }
 
+  // As next_stage, where only some add a bias. The others stay as they are.
+  Values with_biases(Values stage) const {
+    bool has_any = false;
+    for (Value& x : stage) {
+      const Value user = users_[x->id].size() == 1 ? users_[x->id][0] : x;
+      if (user != x && is_float(x.dtype()) && is_map(user, Fn::add) && user->inputs[0] == x &&
+          is_for_columns(user->inputs[1]))
+        x = user, has_any = true;
+    }
+    return has_any ? stage : Values();
+  }
+
   // Quantised products take their scales along, which are then still an epilogue.
   Stages stages_of(const Values& products) const {
     Stages stages = {products};
     const bool is_quantized = is_narrow_product(*products[0]) || dequantize_behind(products[0]->inputs[1]);
-    while (is_quantized && !next_stage(stages.back()).empty()) stages.push_back(next_stage(stages.back()));
+    while (is_quantized) {
+      Values next = next_stage(stages.back());
+      if (next.empty()) next = with_biases(stages.back());
+      if (next.empty()) break;
+      stages.push_back(std::move(next));
+    }
     return stages;
   }
 
@@ -214,7 +232,7 @@ class Merger {
   static Value joined_weights(const Values& weights) {
     if (!dequantize_behind(weights[0])) return concat(weights, 1);
     Values levels, scales, zeros;
-    std::set<std::string> kinds;
+    std::vector<std::tuple<Type, std::optional<Type>, std::optional<Type>>> kinds;  // of one row
     bool packed = false;
     for (const Value weight : weights) {
       std::optional<Dequantized> d = dequantized(transpose(weight, 0, 1));
@@ -222,28 +240,50 @@ class Merger {
       const bool is_unscaled = !d->zero && literal_of(d->scale) == Scalar(1.0);
       if (!is_unscaled)
         d->change_parameters([&](Value p) { return spread_blocks(p, {d->q.size(0), p.size(1)}); });
-      const auto kind = [](Value x) { return x ? str(x.dtype(), x.size(1)) : ""; };
-      kinds.insert(str(kind(d->q), " ", kind(d->scale), " ", kind(d->zero), " ", is_unscaled));
+      const auto row = [](Value x) { return x ? std::optional(Type{x.dtype(), {x.size(1)}}) : std::nullopt; };
+      kinds.emplace_back(*row(d->q), row(is_unscaled ? Value() : d->scale), row(d->zero));
+      if (kinds.back() != kinds.front()) return {};
       levels.push_back(d->q);
       if (!is_unscaled) scales.push_back(d->scale);
       if (d->zero) zeros.push_back(d->zero);
       packed = d->packed;
     }
-    if (kinds.size() > 1) return {};
     const Value q = concat(levels, 0);
     return transpose(dequantize(q, scales.empty() ? unit_scale(q) : concat(scales, 0),
                                 zeros.empty() ? Value() : concat(zeros, 0), weights[0].dtype(), packed),
                      0, 1);
   }
 
+  Value by_columns(Network& into, Value x) {
+    const Value small = replay(into, unbroadcast(x));
+    return broadcast(reshape(small, {small.size(-1)}), {x.size(-1)});
+  }
+
+  // Minus zero is the one addend that keeps a zero's sign.
+  static Value no_bias(Network& into, Value x) { return full(into, -0.0, x.dtype(), {x.size(-1)}); }
+
   Value joined_operand(Network& into, const Values& operands) {
     if (is_shared(operands)) return replay(into, unbroadcast(operands[0]));
     Values parts;
-    for (const Value x : operands) {
-      const Value small = replay(into, unbroadcast(x));
-      parts.push_back(broadcast(reshape(small, {small.size(-1)}), {x.size(-1)}));
-    }
+    for (const Value x : operands) parts.push_back(by_columns(into, x));
     return concat(parts, 0);
+  }
+
+  // The layer that does to `whole` what the stage does to the one before it.
+  Value joined_stage(Network& into, Value whole, const Values& before, const Values& stage) {
+    const Type type = with_columns(stage[0], whole.size(-1));
+    Values inputs;
+    if (next_stage(before).empty()) {
+      for (size_t i = 0; i < stage.size(); ++i)
+        inputs.push_back(stage[i] == before[i] ? no_bias(into, stage[i])
+                                               : by_columns(into, stage[i]->inputs[1]));
+      return whole + broadcast(concat(inputs, 0), type.shape);
+    }
+    for (size_t i = 0; i < stage[0]->inputs.size(); ++i) {
+      const Values operands = inputs_at(stage, i);
+      inputs.push_back(operands == before ? whole : broadcast(joined_operand(into, operands), type.shape));
+    }
+    return into.add(stage[0]->op, inputs, type);
   }
 
   Value joined(Network& into, const Stages& stages) {
@@ -251,26 +291,14 @@ class Merger {
     Values weights, biases;
     for (const Value x : products) {
       weights.push_back(replay(into, x->inputs[1]));
-      // Minus zero is the one addend that keeps a zero's sign.
-      biases.push_back(x->inputs.size() == 3 ? replay(into, x->inputs[2])
-                                             : full(into, -0.0, x.dtype(), {x.size(1)}));
+      biases.push_back(x->inputs.size() == 3 ? replay(into, x->inputs[2]) : no_bias(into, x));
     }
     Values inputs = {now_[products[0]->inputs[0]->id], joined_weights(weights)};
     if (!inputs[1]) return {};
     if (std::ranges::any_of(products, [](Value x) { return x->inputs.size() == 3; }))
       inputs.push_back(concat(biases, 0));
-    const Expr columns = inputs[1].size(1);
-    Value whole = into.add(products[0]->op, inputs, with_columns(products[0], columns));
-    for (size_t s = 1; s < stages.size(); ++s) {
-      const Type type = with_columns(stages[s][0], columns);
-      inputs.clear();
-      for (size_t i = 0; i < stages[s][0]->inputs.size(); ++i) {
-        const Values operands = inputs_at(stages[s], i);
-        inputs.push_back(operands == stages[s - 1] ? whole
-                                                   : broadcast(joined_operand(into, operands), type.shape));
-      }
-      whole = into.add(stages[s][0]->op, inputs, type);
-    }
+    Value whole = into.add(products[0]->op, inputs, with_columns(products[0], inputs[1].size(1)));
+    for (size_t s = 1; s < stages.size(); ++s) whole = joined_stage(into, whole, stages[s - 1], stages[s]);
     return whole;
   }
 

@@ -1,8 +1,10 @@
 #include "kilnrt/plan/plan.h"
 
+#include <algorithm>
 #include <iomanip>
 
 #include "kilnrt/base/error.h"
+#include "kilnrt/kernel/chain.h"
 #include "kilnrt/kernel/expand.h"
 #include "kilnrt/kernel/fuse.h"
 #include "kilnrt/kernel/narrow.h"
@@ -43,26 +45,26 @@ void settle_buffers(kernel::Lowered& lowered) {
   lowered.buffers = std::move(kept);
 }
 
-void verify_kernels(const std::vector<kernel::Step>& steps) {
-  for (const kernel::Step& step : steps) {
-    if (const auto* code = std::get_if<kernel::Kernel>(&step.work)) verify(*code);
-    if (step.epilogue) verify(*step.epilogue);
-  }
+void verify_kernels(const kernel::Step& step) {
+  if (const auto* code = std::get_if<kernel::Kernel>(&step.work)) verify(*code);
+  if (step.epilogue) verify(*step.epilogue);
+  std::ranges::for_each(links_of(step), verify_kernels, &kernel::Link::step);
 }
 
 Plan plan_expanded(const Network& network, const kernel::Target& target) {
   kernel::Lowered lowered = lower(network, target);
   elide_copies(lowered);
   fuse(lowered, target);
+  if (target.chains) make_chains(lowered);
   settle_buffers(lowered);
-  verify_kernels(lowered.folding);
+  std::ranges::for_each(lowered.folding, verify_kernels);
 
   const auto nested = [&](const std::shared_ptr<const Network>& inner) {
     return std::make_shared<const Plan>(plan_expanded(*inner, target));
   };
   std::vector<Stage> stages;
   for (kernel::Block& block : lowered.blocks) {
-    verify_kernels(block.steps);
+    std::ranges::for_each(block.steps, verify_kernels);
     if (!block.steps.empty()) stages.emplace_back(stage::Segment{std::move(block.steps)});
     if (!block.ending) continue;
     const std::vector<BufferId>& in = block.operands;

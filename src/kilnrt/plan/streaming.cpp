@@ -15,6 +15,11 @@ using Role = kernel::Buffer::Role;
 
 // A few rows of a table, such as an embedding, are best read where they lie.
 bool only_looks_up(const Step& step, BufferId table) {
+  if (std::holds_alternative<kernel::Chain>(step.work)) {
+    return std::ranges::all_of(links_of(step), [&](const kernel::Link& link) {
+      return std::ranges::count(reads_of(link.step), table) == 0 || only_looks_up(link.step, table);
+    });
+  }
   const auto* code = std::get_if<kernel::Kernel>(&step.work);
   return code != nullptr && std::ranges::all_of(code->nodes, [&](const Node& node) {
            return node.kind != Node::Kind::load || node.buffer != table || is_lookup(*code, node);

@@ -82,7 +82,7 @@ Kernel epilogue_with_bias(const kernel::Step& step, kernel::BufferId product) {
   return code.finish(plain.axes, {}, stores);
 }
 
-void write_epilogue(Source& source, const kernel::Step& step, int width) {
+void write_epilogue(Source& source, const kernel::Step& step, int width, bool holds_columns) {
   const Kernel matrix = epilogue_of(step, in_registers);
   const Expr lane = Expr::variable(width);
   ScalarWriter code(source, split_lanes(matrix, matrix.axes[1], lane), lane);
@@ -90,27 +90,35 @@ void write_epilogue(Source& source, const kernel::Step& step, int width) {
   source.rename(kernel.axes[0], "row");
   source.rename(kernel.axes[1], str("(I)((U)column / ", width, ")"));
 
-  std::vector<NodeId> fetched;
+  std::vector<NodeId> fetched, columns;
   for (NodeId id = 0; id < std::ssize(kernel.nodes); ++id) {
     const Node& node = kernel.nodes[id];
     if (node.buffer == in_registers) {
-      code.set_value(id, width == 1 ? "widen(product[0])" : "widen(product[l])");
+      width == 1 ? code.set_value(id, "widen(product[0])") : code.set_pack(id, "product");
     } else if (code.is_packed(id) && operands_of(kernel, id).empty()) {
-      fetched.push_back(id);
+      (holds_columns && !code.depends(id, {kernel.axes[0]}) ? columns : fetched).push_back(id);
     }
   }
   // There are registers for two. What all rows share, such as a scale, is in the cache anyway.
   std::ranges::stable_partition(fetched, [&](NodeId id) { return code.depends(id, {kernel.axes[0]}); });
   fetched.resize(std::min<size_t>(fetched.size(), 2));
-  source.line("struct Operands {");
-  for (const NodeId id : fetched) {
-    source.line("Pack<", stored_type(kernel.nodes[id].dtype), ", ", width, "> v", id, ";");
-    code.set_value(id, str("(", held_type(kernel.nodes[id].dtype), ")widen(operands.v", id, "[l])"));
-  }
-  source.line("};\nDEVICE void fetch_operands(const Params& p, I row, I column, Operands& operands) {");
-  for (const NodeId id : fetched) source.line("operands.v", id, " = ", code.packed_load(id), ";");
-  source.line("}\nDEVICE void run_epilogue(const Params& p, I row, I column, Pack<",
-              stored_type(result_of(step)->dtype), ", ", width, "> product, const Operands& operands) {");
+  columns.resize(std::min<size_t>(columns.size(), 2));
+  const auto hold = [&](const char* type, const char* name, const char* place,
+                        const std::vector<NodeId>& loads) {
+    source.line("struct ", type, " {");
+    for (const NodeId id : loads) {
+      source.line("Pack<", stored_type(kernel.nodes[id].dtype), ", ", width, "> v", id, ";");
+      code.set_pack(id, str(name, ".v", id));
+    }
+    source.line("};\nDEVICE void fetch_", name, "(const Params& p, ", place, ", ", type, "& ", name, ") {");
+    for (const NodeId id : loads) source.line(name, ".v", id, " = ", code.packed_load(id), ";");
+    source.line("}");
+  };
+  hold("Operands", "operands", "I row, I column", fetched);
+  if (holds_columns) hold("Columns", "columns", "I column", columns);
+  source.line("DEVICE void run_epilogue(const Params& p, I row, I column, Pack<",
+              stored_type(result_of(step)->dtype), ", ", width, "> product, const Operands& operands",
+              holds_columns ? ", const Columns& columns) {" : ") {");
   for (const kernel::Store& store : kernel.stores) code.compute(store.value);
   for (const kernel::Store& store : kernel.stores) code.store(store);
   source.line("}");

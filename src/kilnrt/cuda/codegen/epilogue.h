@@ -16,7 +16,9 @@ kernel::Kernel epilogue_with_bias(const kernel::Step& step, kernel::BufferId pro
 // Defines, for runs of `width` columns:
 //   struct Operands, and fetch_operands(p, row, column, operands), which starts the epilogue's own loads
 //   run_epilogue(p, row, column, pack, operands), which does the rest
-void write_epilogue(Source& source, const kernel::Step& step, int width);
+// If a thread `holds_columns` over several rows, what those share is in struct Columns instead, which comes
+// from fetch_columns(p, column, columns) and is run_epilogue's last argument.
+void write_epilogue(Source& source, const kernel::Step& step, int width, bool holds_columns = false);
 
 // relu(product + addend), with either part optional: all that libraries do exactly as PyTorch.
 struct SimpleEpilogue {

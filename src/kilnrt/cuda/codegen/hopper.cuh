@@ -59,6 +59,14 @@ DEVICE void copy_box(unsigned to, unsigned barrier, const TensorMap& map, int x,
       : "memory");
 }
 
+DEVICE void copy_box(unsigned to, unsigned barrier, const TensorMap& map, int x, int y, int z, int w, int v) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%2, {%3, %4, %5, %6, %7}], [%1];" ::"r"(to),
+      "r"(barrier), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v)
+      : "memory");
+}
+
 // To the same address, and the same barrier, in both blocks of a cluster.
 DEVICE void copy_box_to_pair(unsigned to, unsigned barrier, const TensorMap& map, int x, int y, int z) {
   asm volatile(
@@ -66,6 +74,20 @@ DEVICE void copy_box_to_pair(unsigned to, unsigned barrier, const TensorMap& map
       " [%0], [%2, {%3, %4, %5}], [%1], %6;" ::"r"(to),
       "r"(barrier), "l"(&map), "r"(x), "r"(y), "r"(z), "h"((unsigned short)3)
       : "memory");
+}
+
+DEVICE void copy_box_to_pair(unsigned to, unsigned barrier, const TensorMap& map, int x, int y, int z, int w,
+                             int v) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%2, {%3, %4, %5, %6, %7}], [%1], %8;" ::"r"(to),
+      "r"(barrier), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v), "h"((unsigned short)3)
+      : "memory");
+}
+
+DEVICE void prefetch_box(const TensorMap& map, int x, int y, int z, int w, int v) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(x),
+               "r"(y), "r"(z), "r"(w), "r"(v));
 }
 
 DEVICE void prefetch_box(const TensorMap& map, int x, int y, int z) {

@@ -36,6 +36,33 @@ DEVICE float exp2_of(float x) {
   return x;
 }
 
+DEVICE float log2_of(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Each rounds to the nearest, and stops at the ends of the type. In int8 a NaN gives 0.
+DEVICE unsigned floats_to_int8(const float* x) {
+  unsigned word;
+  asm("{ .reg .s32 a, b, c, d; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3;"
+      " cvt.rni.s32.f32 d, %4; cvt.pack.sat.s8.s32.b32 %0, d, c, 0; cvt.pack.sat.s8.s32.b32 %0, b, a, %0; }"
+      : "=r"(word)
+      : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+  return word;
+}
+
+DEVICE unsigned floats_to_e4m3(const float* x) {
+  unsigned word;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(word)
+      : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+  return word;
+}
+
+// For the rare case, whose code is not to be repeated.
+__noinline__ static float slow_quotient(float a, float b) { return a / b; }
+
 // Good to 2 units in the last place over the whole range, and without the branch of an exact division.
 DEVICE float quotient_of(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -50,6 +77,16 @@ DEVICE float fn_max(float a, float b) {
 DEVICE float fn_min(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+}
+
+// Clamps to plus or minus `size`, and keeps NaN.
+DEVICE float limit_size(float x, float size) {
+#if __CUDA_ARCH__ >= 860
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(size));
+  return x;
+#else
+  return fn_min(fn_max(x, -size), size);
+#endif
 }
 
 template <typename T>

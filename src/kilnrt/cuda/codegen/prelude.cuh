@@ -238,19 +238,6 @@ DEVICE T fn_min(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
-// GELU makes these the commonest functions in an epilogue. Both are within 3e-7, and reach 0 and 2.
-DEVICE float one_plus_erf(float x) {
-  const float size = fn_min(fabsf(x), 4.0f);
-  const float exponent = size * polynomial(size, 0.000100219884f, -0.000461566407f, -0.00230225129f,
-                                           0.0294525269f, -0.148963675f, -0.918328643f, -1.62791371f);
-  return 1 + copysignf(1 - exp2_of(exponent), x);
-}
-
-DEVICE float one_plus_tanh(float x) {
-  const float small = exp2_of(fabsf(x) * -2.88539008f);
-  return 1 + copysignf(1 - quotient_of(2 * small, 1 + small), x);
-}
-
 // --- Work across threads
 
 #define BLOCK (p.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x)

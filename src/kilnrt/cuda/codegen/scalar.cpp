@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kilnrt/cuda/codegen/shortcuts.h"
 #include "kilnrt/kernel/emitter.h"
 
 namespace kilnrt::cuda {
@@ -11,30 +12,6 @@ using kernel::Node;
 using kernel::NodeId;
 using kernel::none;
 using Kind = Node::Kind;
-
-bool is_sigmoid_division(const Kernel& kernel, const Node& node) {
-  const auto applies = [&](const Node& each, Fn fn) { return each.kind == Kind::map && each.fn == fn; };
-  if (!applies(node, Fn::div) || node.dtype != DType::f32) return false;
-  const Node& divisor = kernel.nodes[node.args[1]];
-  const auto is_exp = [&](NodeId id) { return applies(kernel.nodes[id], Fn::exp); };
-  const auto is_one = [&](NodeId id) {
-    return kernel.nodes[id].kind == Kind::literal && kernel.nodes[id].value == 1.0;
-  };
-  return applies(divisor, Fn::add) && std::ranges::any_of(divisor.args, is_exp) &&
-         std::ranges::any_of(divisor.args, is_one);
-}
-
-const Node* curve_added_to_one(const Kernel& kernel, const Node& node) {
-  if (node.kind != Kind::map || node.fn != Fn::add || node.dtype != DType::f32) return nullptr;
-  for (const int side : {0, 1}) {
-    const Node& curve = kernel.nodes[node.args[side]];
-    const Node& other = kernel.nodes[node.args[1 - side]];
-    if (curve.kind == Kind::map && (curve.fn == Fn::erf || curve.fn == Fn::tanh) &&
-        other.kind == Kind::literal && other.value == 1.0)
-      return &curve;
-  }
-  return nullptr;
-}
 
 std::string fold_text(Fn fn, const std::string& a, const std::string& b) {
   return str("fn_", name_of(fn), "(", a, ", ", b, ")");
@@ -66,6 +43,7 @@ ScalarWriter::ScalarWriter(Source& source, Kernel kernel, const Expr& lane)
   }
   free_ = free_axes(kernel_);
   values_.resize(kernel_.nodes.size());
+  packs_.resize(kernel_.nodes.size());
   source_.rename(lane_, "l");
   for (NodeId id = 0; id < std::ssize(kernel_.nodes); ++id) {
     if (kernel_.nodes[id].kind == Kind::let && is_wide(id)) wide_lets_.push_back(kernel_.nodes[id].index);
@@ -76,17 +54,22 @@ bool ScalarWriter::depends(NodeId id, const Shape& axes) const {
   return std::ranges::find_first_of(free_[id], axes) != free_[id].end();
 }
 
+void ScalarWriter::set_pack(NodeId id, const std::string& name) {
+  values_[id] = str("(", held_type(kernel_.nodes[id].dtype), ")widen(", name, "[l])");
+  packs_[id] = name;
+}
+
 void ScalarWriter::for_lanes(bool wide, const std::string& statement) {
   if (wide) source_.line("#pragma unroll\nfor (int l = 0; l < ", width_, "; ++l)");
   source_.line(statement, ";");
 }
 
 void ScalarWriter::scoped(const std::string& opening, const std::function<void()>& body) {
-  const std::vector<std::string> outer = values_;
+  const std::pair outer(values_, packs_);
   source_.line(opening, " {");
   body();
   source_.line("}");
-  values_ = outer;
+  std::tie(values_, packs_) = outer;
 }
 
 void ScalarWriter::reporting_faults_last(const std::function<void()>& body) {
@@ -154,12 +137,37 @@ std::string ScalarWriter::test_formula(const Expr& index) {
 
 std::string ScalarWriter::formula(NodeId id) {
   const Node& node = kernel_.nodes[id];
+  if (needs_few_digits(kernel_, id)) return str("short_", name_of(node.fn), "(", values_[node.args[0]], ")");
   if (node.kind == Kind::map) return map_formula(node);
   if (node.kind == Kind::test) return test_formula(node.index);
   std::string index = source_.index(node.index);
   if (node.kind == Kind::index) return index;
   const std::string element = str("widen(", source_.buffer(node.buffer, node.dtype), "[", index, "])");
   return node.mask == none ? element : str(values_[node.mask], " ? ", element, " : 0");
+}
+
+// The C for all of the node's lanes in their own type, where that is cheaper than a lane at a time.
+std::string ScalarWriter::pack_formula(NodeId id) {
+  const Node& node = kernel_.nodes[id];
+  if (is_packed(id)) return packed_load(id);
+  if (!is_wide(id) || width_ < 2 || node.kind != Kind::map || node.fn != Fn::cast) return "";
+  const auto floats_of = [&](NodeId from) {
+    source_.line("float floats", id, "[", width_, "];");
+    for_lanes(true, str("floats", id, "[l] = ", values_[from]));
+    return str("<", stored_type(node.dtype), ", ", width_, ">(floats", id, ")");
+  };
+  if (const auto halves = as_half_arithmetic(kernel_, node);
+      halves && !packs_[halves->a].empty() && !packs_[halves->b].empty())
+    return str(name_of(halves->fn), "_packs(", packs_[halves->a], ", ", packs_[halves->b], ")");
+  if (is_half(node.dtype)) return "make_pack" + floats_of(node.args[0]);
+  const auto found = as_saturation(kernel_, node);
+  if (!found || width_ < 4 || !is_known(found->quotient)) return "";
+  const bool shares_divisor = found->divisor != none && !is_wide(found->divisor) &&
+                              is_known(found->divisor) && is_known(found->value);
+  const std::string floats = floats_of(shares_divisor ? found->value : found->quotient);
+  if (shares_divisor)
+    source_.line("divide_all<", width_, ">(floats", id, ", ", values_[found->divisor], ");");
+  return "saturated_pack" + floats;
 }
 
 std::string ScalarWriter::declare(NodeId id) {
@@ -259,9 +267,9 @@ void ScalarWriter::compute(NodeId id) {
     values_[id] = literal_text(node.value, node.dtype);
   } else if (node.kind == Kind::let) {
     write_let(id);
-  } else if (is_packed(id)) {
-    source_.line("const auto v", id, " = ", packed_load(id), ";");
-    values_[id] = str("(", held_type(node.dtype), ")widen(v", id, "[l])");
+  } else if (const std::string pack = pack_formula(id); !pack.empty()) {
+    source_.line("const auto v", id, " = ", pack, ";");
+    set_pack(id, str("v", id));
   } else if (!write_span(id)) {
     const std::string text = formula(id);
     values_[id] = declare(id);
@@ -290,13 +298,17 @@ void ScalarWriter::store(const kernel::Store& store) {
   const std::string& element = values_[rounds ? node.args[0] : store.value];
   const std::string base = source_.buffer(store.buffer, node.dtype);
   if (store.mask == none && is_aligned(store.index)) {
+    if (const std::string& pack = packs_[store.value]; !pack.empty()) {
+      return source_.line("*(Pack<", stored_type(node.dtype), ", ", width_, ">*)(", base, " + ",
+                          source_.index(store.index - lane_), ") = ", pack, ";");
+    }
     source_.line("{ ", held_type(node.dtype), " run[", width_, "];");
     for_lanes(true, "run[l] = " + element);
     return source_.line("store_pack<", width_, ">(", base, " + ", source_.index(store.index - lane_),
                         ", run); }");
   }
   if (store.combine == Fn::add && node.dtype == DType::f32 && width_ >= 4 && is_aligned(store.index) &&
-      (store.mask == none || !is_wide(store.mask))) {
+      !source_.is_shared(store.buffer) && (store.mask == none || !is_wide(store.mask))) {
     source_.line(store.mask == none ? "" : str("if (", values_[store.mask], ") "), "{ float run[", width_,
                  "];");
     for_lanes(true, "run[l] = " + element);

@@ -27,7 +27,9 @@ class ScalarWriter {
 
   // A C expression, in which `l` is the lane.
   const std::string& value(kernel::NodeId id) const { return values_[id]; }
-  void set_value(kernel::NodeId id, std::string text) { values_[id] = std::move(text); }
+  void set_value(kernel::NodeId id, std::string text) { values_[id] = std::move(text), packs_[id].clear(); }
+  // `name` is a Pack of the node's type, with all its lanes.
+  void set_pack(kernel::NodeId id, const std::string& name);
   // Writes a statement once, or for each lane.
   void for_lanes(bool wide, const std::string& statement);
 
@@ -48,6 +50,7 @@ class ScalarWriter {
   std::string test_formula(const Expr& index);
   void write_loop(kernel::NodeId id);
   void write_let(kernel::NodeId id);
+  std::string pack_formula(kernel::NodeId id);
   bool write_span(kernel::NodeId id);
   std::string declare(kernel::NodeId id);
 
@@ -56,20 +59,13 @@ class ScalarWriter {
   Expr lane_;
   int width_;
   std::vector<Shape> free_;
-  std::vector<std::string> values_;
+  std::vector<std::string> values_, packs_;
   Shape wide_lets_, unrolled_;
   bool holds_faults_ = false;
 };
 
 // "fn_add(a, b)" and the like.
 std::string fold_text(Fn fn, const std::string& a, const std::string& b);
-
-// Whether the node divides by 1 + exp(x). That divisor is inexact already, so the division need not round
-// correctly, which would take a branch for each element.
-bool is_sigmoid_division(const kernel::Kernel& kernel, const kernel::Node& node);
-
-// The erf or tanh, if the node adds one to it, as GELU does. Its digits near zero are then lost anyway.
-const kernel::Node* curve_added_to_one(const kernel::Kernel& kernel, const kernel::Node& node);
 
 // The kernel with `axis` split into a coarser axis, which takes its place, and a new `lane` after it.
 kernel::Kernel split_lanes(const kernel::Kernel& kernel, const Expr& axis, const Expr& lane);

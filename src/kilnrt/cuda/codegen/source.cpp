@@ -53,6 +53,7 @@ std::string literal_text(const Scalar& value, DType dtype) {
 }
 
 std::string Source::buffer(kernel::BufferId id, DType dtype) {
+  if (is_shared(id)) return str("((", stored_type(dtype), "*)", shared_.at(id), ")");
   const auto position = std::ranges::find(buffers_, std::pair(id, dtype)) - buffers_.begin();
   if (position == std::ssize(buffers_)) buffers_.emplace_back(id, dtype);
   return str("p.b", position);

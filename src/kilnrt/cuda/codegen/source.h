@@ -23,6 +23,9 @@ class Source {
   const Setting& setting() const { return setting_; }
 
   std::string buffer(kernel::BufferId id, DType dtype);
+  // From now on the buffer is at `pointer`, in shared memory.
+  void share(kernel::BufferId id, std::string pointer) { shared_[id] = std::move(pointer); }
+  bool is_shared(kernel::BufferId id) const { return shared_.contains(id); }
   std::string address(const kernel::View& view) {
     return str("(", buffer(view.buffer, view.dtype), " + ", index(view.offset), ")");
   }
@@ -60,6 +63,7 @@ class Source {
   const Setting& setting_;
   std::string text_;
   std::vector<std::pair<kernel::BufferId, DType>> buffers_;
+  std::map<kernel::BufferId, std::string> shared_;
   Shape numbers_, conditions_;
   ExprMap<std::string> names_;
   std::set<Expr, ExprOrder> magnitudes_;  // those that may not fit in an int

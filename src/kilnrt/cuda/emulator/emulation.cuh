@@ -75,6 +75,15 @@ DEVICE unsigned floats_to_bf16(float low, float high) {
 DEVICE float __fmul_rn(float a, float b) { return a * b; }
 DEVICE double __dmul_rn(double a, double b) { return a * b; }
 DEVICE float exp2_of(float x) { return exp2f(x); }
+DEVICE float log2_of(float x) { return log2f(x); }
+DEVICE float limit_size(float x, float size) { return x > size ? size : x < -size ? -size : x; }
+DEVICE unsigned floats_to_int8(const float* x) {
+  unsigned word = 0;
+  for (int i = 0; i < 4; ++i)
+    word |= (x[i] != x[i] ? 0 : (int)rintf(fminf(fmaxf(x[i], -128), 127)) & 255U) << 8 * i;
+  return word;
+}
+DEVICE float slow_quotient(float a, float b) { return a / b; }
 DEVICE float quotient_of(float a, float b) { return a / b; }
 DEVICE float rsqrtf(float x) { return 1 / sqrtf(x); }
 DEVICE double rsqrt(double x) { return 1 / sqrt(x); }
@@ -97,6 +106,9 @@ DEVICE unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
   for (int i = 0; i < 4; ++i) word |= (bytes >> (picks >> 4 * i & 7) * 8 & 255) << 8 * i;
   return word;
 }
+
+template <typename A, typename B>
+constexpr bool is_same = __is_same(A, B);
 
 template <typename T>
 float half_of(unsigned pair, int i) {

@@ -8,6 +8,7 @@ namespace kilnrt::cuda {
 // Fused loops: elementwise work, windows and row reductions. Portable.
 Candidates loop_candidates(const kernel::Kernel& kernel, const Setting& setting);
 Launch loop_launch(const kernel::Kernel& kernel, const Setting& setting);
+Candidates chain_candidates(const kernel::Chain& chain, const Setting& setting);
 
 // Portable.
 Candidates scan_candidates(const kernel::Scan& scan, const Setting& setting);

@@ -44,7 +44,7 @@ class GpuBench final : public Bench {
   bool accepts(const SizedTactic& sized, std::string& refusal) override {
     if (!reserve_workspace(sized)) return refusal = "there is no room for a library's workspace", false;
     const std::optional<kernel::View>& out = sized.tactic->must_keep_nan;
-    const kernel::BufferId operand = views_of(problem_->step).front().buffer;
+    const kernel::BufferId operand = out ? views_of(problem_->step).front().buffer : kernel::none;
     if (out) fill(operand, 0xff);
     try {
       Sequence(device_, stream_.get()).run(sized, addresses_);

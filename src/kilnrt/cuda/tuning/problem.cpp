@@ -21,6 +21,7 @@ auto work_without_code(Step step) {
 // What matters to speed.
 std::string describe(const Step& step) {
   std::string text = str(kind_of(step), " ");
+  for (const kernel::Link& link : links_of(step)) text += describe(link.step);
   for (const kernel::View& view : views_of(step)) text += str(view.dtype, view.sizes, " ");
   if (const auto* matmul = std::get_if<kernel::Matmul>(&step.work))
     text += str(matmul->a.strides, matmul->b.strides, matmul->fast_accumulation ? " fast " : " ");
@@ -67,17 +68,32 @@ bool are_alike(const Kernel& a, Kernel b) {
   return a == b;
 }
 
+bool are_alike(const Step& a, const Step& b);
+
+bool are_alike(const kernel::Chain& a, const kernel::Chain& b) {
+  const auto same = [&](const kernel::Link& x, const kernel::Link& y) {
+    if (x.phase != y.phase || !are_alike(x.step, y.step)) return false;
+    return a.slices == 1 ||
+           x.guard == substitute(y.guard, {{code_of(y.step)->axes[0], code_of(x.step)->axes[0]}});
+  };
+  return a.slices == b.slices && a.locals == b.locals && std::ranges::equal(a.links, b.links, same);
+}
+
+bool are_alike(const Step& a, const Step& b) {
+  if (a.work.index() != b.work.index()) return false;
+  if (const auto* chain = std::get_if<kernel::Chain>(&a.work))
+    return are_alike(*chain, std::get<kernel::Chain>(b.work));
+  if (!std::holds_alternative<Kernel>(a.work) && work_without_code(a) != work_without_code(b)) return false;
+  const Kernel* ours = code_of(a);
+  const Kernel* theirs = code_of(b);
+  return ours && theirs ? are_alike(*ours, *theirs) : ours == theirs;
+}
+
 bool are_alike(const Problem& a, const Problem& b) {
   const auto same = [](const kernel::Buffer& x, const kernel::Buffer& y) {
     return x.role == y.role && x.type == y.type;
   };
-  if (!std::ranges::equal(a.buffers, b.buffers, same) || a.step.work.index() != b.step.work.index())
-    return false;
-  if (!std::holds_alternative<Kernel>(a.step.work) && work_without_code(a.step) != work_without_code(b.step))
-    return false;
-  const Kernel* ours = code_of(a.step);
-  const Kernel* theirs = code_of(b.step);
-  return ours && theirs ? are_alike(*ours, *theirs) : ours == theirs;
+  return std::ranges::equal(a.buffers, b.buffers, same) && are_alike(a.step, b.step);
 }
 
 Shape size_symbols_of(const Problem& problem) {

@@ -77,7 +77,8 @@ kernel::Target gpu_target(const Gpu& gpu) {
                         .packs_masks = true,
                         .is_memory_bound = true,
                         .multiplies_groups = true,
-                        .aligns_groups = true};
+                        .aligns_groups = true,
+                        .chains = true};
   target.multiplies_narrow = [gpu](const Layer& layer) {
     return suits_cublas_narrow(layer, gpu) || suits_narrow_convolution(layer);
   };
@@ -87,6 +88,7 @@ kernel::Target gpu_target(const Gpu& gpu) {
 
 Expr result_count(const kernel::Step& step) {
   if (std::holds_alternative<kernel::Call>(step.work)) return 1;  // it runs even if its tensors are empty
+  if (const auto* chain = std::get_if<kernel::Chain>(&step.work)) return chain->slices;
   const auto* loops = std::get_if<kernel::Kernel>(&step.work);
   return count_of(loops ? kernel::extents_of(loops->axes) : result_of(step)->sizes);
 }
@@ -106,12 +108,13 @@ Shape extents_of(const kernel::Step& step) {
     const Shape& q = attention->q.sizes;
     return {q[0] * q[1], q[2], attention->k.sizes[2], 2 * q[3]};
   }
-  return std::holds_alternative<kernel::Call>(step.work) ? Shape{1} : views_of(step).front().sizes;
+  return result_of(step) == nullptr ? Shape{result_count(step)} : views_of(step).front().sizes;
 }
 
 Candidates candidates_for(const kernel::Step& step, const Setting& setting) {
   if (setting(result_count(step)) == 0) return {};
   if (const auto* loops = std::get_if<kernel::Kernel>(&step.work)) return loop_candidates(*loops, setting);
+  if (const auto* chain = std::get_if<kernel::Chain>(&step.work)) return chain_candidates(*chain, setting);
   if (const auto* scan = std::get_if<kernel::Scan>(&step.work)) return scan_candidates(*scan, setting);
   if (const auto* sort = std::get_if<kernel::Sort>(&step.work)) return sort_candidates(*sort, setting);
   if (const auto* attention = std::get_if<kernel::Attention>(&step.work))

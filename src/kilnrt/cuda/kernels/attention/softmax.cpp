@@ -31,8 +31,6 @@ Kernel code_of_mask(const Attention& a) {
   return code.finish(axes, {}, {{none, 0, element}});
 }
 
-bool is_score(const Node& node) { return node.kind == Kind::load && node.buffer == none; }
-
 // A warp's keys start at a multiple of this. Skipping goes by the squares of the summary.
 int step_of(const Attention& a, int keys) { return a.summary ? std::gcd(keys, kernel::summary_side) : keys; }
 
@@ -66,7 +64,7 @@ Kernel dealt_to_threads(const Attention& a, int keys) {
     if (is_ragged && has_lookups) key = min(key, length - 1);
     const NodeId exists = is_ragged && !has_lookups ? code.test(length - 1 - key) : none;
     const auto guard = [&](const Node& load) {
-      if (is_score(load)) return code.load(none, load.dtype, 2 * pair + axes[lane], none);
+      if (load.is_given()) return code.load(none, load.dtype, 2 * pair + axes[lane], none);
       const bool is_for_key = depends_on(load.index, axes[block]) || load.mask != none;
       return code.load(load.buffer, load.dtype, load.index, is_for_key ? code.both(load.mask, exists) : none);
     };
@@ -93,7 +91,7 @@ std::vector<NodeId> early_loads(const Kernel& dealt) {
     is_plain.push_back(std::ranges::all_of(symbols_of(node.index), is_known) &&
                        std::ranges::all_of(operands_of(dealt, id), [&](NodeId i) { return is_plain[i]; }));
     if (node.kind != Kind::load) continue;
-    if (is_plain[id] && !is_score(node) && (buffers.contains(node.buffer) || buffers.size() < most_buffers))
+    if (is_plain[id] && !node.is_given() && (buffers.contains(node.buffer) || buffers.size() < most_buffers))
       buffers.insert(node.buffer), loads.push_back(id);
     is_plain[id] = false;
   }
@@ -127,7 +125,7 @@ class MaskWriter {
     const char* names[] = {"batch", "head", "upper", "lower", "block", "(I)(threadIdx.x % 4)"};
     for (int i = 0; i < lane; ++i) source.rename(kernel_.axes[i], names[i]);
     for (NodeId id = 0; id < std::ssize(kernel_.nodes); ++id) {
-      if (is_score(kernel_.nodes[id]))
+      if (kernel_.nodes[id].is_given())
         code_.set_value(id, str("(scores[", kernel_.nodes[id].index.offset(), " + l] * SCALE)"));
     }
   }

@@ -37,6 +37,17 @@ std::vector<TensorMap> tensor_maps(const Gemm& p, const GemmTiling& t) {
     for (const Expr& size : a.sizes) a.strides.push_back(a.strides.back() * size);
     a.sizes.push_back(g.images);
   }
+  if (t.direct > 0) {
+    // The columns of a span are 2 * pair + e for each lane of a quad, and arrive with the pair outermost.
+    const int span = 4 * t.direct;
+    return {a,
+            {p.b.buffer,
+             p.b.dtype,
+             p.b.offset,
+             {p.channels * p.taps(), 2, 4, t.direct / 2, floordiv(p.columns, span)},
+             {1, p.b_pitch, p.b_pitch * t.direct, p.b_pitch * 2, p.b_pitch * span},
+             {t.tile_k, 2, 4, t.direct / 2, t.tile_n / t.pair / span}}};
+  }
   return {a,
           {p.b.buffer,
            p.b.dtype,
@@ -46,7 +57,23 @@ std::vector<TensorMap> tensor_maps(const Gemm& p, const GemmTiling& t) {
            {t.tile_k, 1, t.tile_n / t.pair}}};
 }
 
-Launch write(const kernel::Step& step, const Gemm& p, const GemmTiling& t, const Setting& setting) {
+// A thread's run is 16 bytes of the widest result, and a quad's runs must divide the columns.
+int direct_width(const kernel::Step& step, const Gemm& p) {
+  const kernel::Kernel epilogue = epilogue_of(step, kernel::none);
+  // A quad reads half a cache line of a residual, which costs a wide type more than its staging does.
+  const bool has_residual = std::ranges::any_of(epilogue.nodes, [&](const kernel::Node& node) {
+    return node.kind == kernel::Node::Kind::load && !node.is_given() &&
+           depends_on(node.index, epilogue.axes[0]);
+  });
+  if (size_of(p.a.dtype) > 2 || p.terms > 1 || (size_of(p.a.dtype) == 2 && has_residual)) return 0;
+  const bool are_bytes = std::ranges::all_of(epilogue.stores, [&](const kernel::Store& store) {
+    return size_of(epilogue.nodes[store.value].dtype) == 1;
+  });
+  return are_bytes && provably_multiple(p.columns, 64) ? 16 : provably_multiple(p.columns, 32) ? 8 : 0;
+}
+
+Launch write(const kernel::Step& step, const Gemm& p, const GemmTiling& t,
+             const std::optional<Scaling>& scaling, const Setting& setting) {
   Source source(setting);
   const bool constant = p.b.buffer != setting.workspace() && setting.is_constant(p.b.buffer) &&
                         (!p.bias || setting.is_constant(p.bias->buffer));
@@ -61,6 +88,7 @@ Launch write(const kernel::Step& step, const Gemm& p, const GemmTiling& t, const
       {"SPLIT", t.split},
       {"PING_PONG", t.schedule == Schedule::ping_pong},
       {"FINISHERS", t.schedule == Schedule::finishers ? t.threads - 288 : 0},
+      {"DIRECT", t.direct > 0},
       {"PRODUCT_N", product_n},
       {"RESIDENTS", t.residents},
       {"CHUNK", t.chunk},
@@ -69,12 +97,11 @@ Launch write(const kernel::Step& step, const Gemm& p, const GemmTiling& t, const
       {"CONSTANT_WEIGHTS", constant}};
   for (const auto& [macro, value] : values) source.define(macro, value);
   define_wgmma(source, "multiply", p.a.dtype, product_n);
-  // A cluster has to add up its sums first.
-  const std::optional<Scaling> scaling = t.split == 1 ? scaling_of(step) : std::nullopt;
-  write_tiles(source, scaling ? scaling->rest : step, p, {t.tile_m, t.tile_n, t.pair, t.slide});
+  write_tiles(source, scaling ? scaling->rest : step, p, {t.tile_m, t.tile_n, t.pair, t.slide, t.direct});
   source.define("SCALES_SUMS", scaling.has_value());
   if (scaling) define_scaling(source, scaling->code);
-  for (const char* part : {"gemm_stages", "gemm_feed", "gemm_multiply", "gemm_scale", "gemm_finish", "gemm"})
+  for (const char* part :
+       {"gemm_stages", "gemm_feed", "gemm_multiply", "gemm_scale", "gemm_finish", "gemm_direct", "gemm"})
     source.line(device_file(part));
   Launch launch = source.finish("kilnrt_gemm", t.blocks(places, p.columns.value(), setting.gpu), t.threads,
                                 tensor_maps(p, t), device_file("hopper"));
@@ -104,7 +131,8 @@ Candidates wgmma_candidates(const kernel::Step& step, const Setting& setting) {
                       .has_windows = p->window_axes > 0,
                       .slide = static_cast<int>(slide),
                       .halo = static_cast<int>(halo_of(*p, slide)),
-                      .places = setting(places_of(*p, slide))};
+                      .places = setting(places_of(*p, slide)),
+                      .direct_width = direct_width(step, *p)};
   // Splitting a weight into terms costs as much as some hundred rows.
   if (p->terms > 1 && !setting.wants_all &&
       (size.rows * size.columns * size.channels < 1 << 30 || std::min(size.rows, size.columns) < 192))
@@ -119,8 +147,10 @@ Candidates wgmma_candidates(const kernel::Step& step, const Setting& setting) {
       actual.places = t.slide > 1 ? evaluate(places, sizes) : actual.rows;
       return t.estimate(actual, gpu);
     };
-    candidates.push_back({t.name(size), [&step, &setting, p, t, cycles] {
-                            Tactic tactic = tactic_around(write(step, *p, t, setting), *p, setting);
+    // A cluster has to add up its sums first, and a direct epilogue is all in registers.
+    const std::optional<Scaling> own = t.split == 1 && t.direct == 0 ? scaling : std::nullopt;
+    candidates.push_back({t.name(size), [&step, &setting, p, t, own, cycles] {
+                            Tactic tactic = tactic_around(write(step, *p, t, own, setting), *p, setting);
                             tactic.estimate = cycles;
                             if (t.slide > 1) tactic.conditions.push_back(may_slide(*p));
                             return tactic;

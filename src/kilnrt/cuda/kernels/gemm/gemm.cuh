@@ -58,6 +58,8 @@ extern "C" __global__ void CLUSTER __launch_bounds__(BLOCK_THREADS, RESIDENTS)
     run_split_tile(p, shared, exchange, warpgroup, steps);
 #elif FINISHERS > 0
     hand_over_tiles(p, shared, exchange, warpgroup);
+#elif DIRECT
+    run_direct_tiles(p, shared, warpgroup);
 #else
     run_tiles(p, shared, exchange, warpgroup);
 #endif

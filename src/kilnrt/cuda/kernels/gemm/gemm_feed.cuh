@@ -1,19 +1,28 @@
 // The thread of gemm.cuh that fills the stages through TMA.
 
+// Calls `use` with the coordinates of one tap's weights in their map.
+template <typename Use>
+DEVICE void at_weights(unsigned step, int tap, int column, Use use) {
+  const int channel = step % TAP_STEPS * TILE_K;
+  tap += step / TAP_STEPS * SLIDE;
+#if DIRECT
+  use(tap * CHANNELS + channel, 0, 0, 0, (int)((unsigned)column / (4 * WIDTH)));
+#else
+  use(channel, tap, column);
+#endif
+}
+
 // Each block of a PAIR loads half of the weights for both.
 DEVICE void load_weights(const Params& p, Shared shared, int slot, Tile tile, unsigned step) {
   barrier_expect(shared.filled(slot), STAGE_BYTES);
-  const int channel = step % TAP_STEPS * TILE_K;
   const int share = blockIdx.x % PAIR * (TILE_N / PAIR);
 #pragma unroll
   for (int i = 0; i < SLIDE * TERMS; ++i) {
     const unsigned to = shared.weights(slot) + i * B_BYTES + share * ROW_BYTES;
-    const int tap = step / TAP_STEPS * SLIDE + i;
-    if (PAIR > 1) {
-      copy_box_to_pair(to, shared.filled(slot), p.map1, channel, tap, tile.column + share);
-    } else {
-      copy_box(to, shared.filled(slot), p.map1, channel, tap, tile.column);
-    }
+    at_weights(step, i, tile.column + share, [&](auto... at) {
+      if (PAIR > 1) copy_box_to_pair(to, shared.filled(slot), p.map1, at...);
+      if (PAIR == 1) copy_box(to, shared.filled(slot), p.map1, at...);
+    });
   }
 }
 
@@ -27,8 +36,8 @@ DEVICE void feed_early(const Params& p, Shared shared, int first_step, int steps
   if (CONSTANT_WEIGHTS && first.place < PAIR * TILE_M) {
     for (unsigned step = first_step + early; step < first_step + min(steps, 48 / SLIDE); ++step) {
       for (int i = 0; i < SLIDE; ++i) {
-        prefetch_box(p.map1, step % TAP_STEPS * TILE_K, step / TAP_STEPS * SLIDE + i,
-                     first.column + blockIdx.x % PAIR * (TILE_N / PAIR));
+        at_weights(step, i, first.column + blockIdx.x % PAIR * (TILE_N / PAIR),
+                   [&](auto... at) { prefetch_box(p.map1, at...); });
       }
     }
   }

@@ -1,5 +1,6 @@
-// The three ways in which gemm.cuh takes tiles from their sums through the epilogue.
+// The ways in which gemm.cuh takes tiles from their sums through shared memory to the epilogue.
 
+#if !DIRECT
 // Each warp turns its sums into rows through shared memory, 16 by CHUNK at a time, so that the epilogue
 // loads and stores whole sectors. The next chunk's operands load while this one is finished.
 DEVICE void run_tiles(const Params& p, Shared shared, char* exchange, int warpgroup) {
@@ -48,6 +49,7 @@ DEVICE void run_tiles(const Params& p, Shared shared, char* exchange, int warpgr
     }
   }
 }
+#endif
 
 #if SPLIT > 1
 // Each block of the cluster is sent everyone's sums for its share of the rows, and finishes those.

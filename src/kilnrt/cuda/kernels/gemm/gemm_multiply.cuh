@@ -1,10 +1,16 @@
 // The warpgroups of gemm.cuh that multiply.
 
+// The column of a thread's pair of sums, from the tile's first.
+DEVICE int column_of(int pair) {
+  constexpr int RUN = DIRECT ? WIDTH : 2;
+  return 2 * pair / RUN * 4 * RUN + threadIdx.x % 4 * RUN + 2 * pair % RUN;
+}
+
 DEVICE void start_from_bias(const Params& p, Sums& sums, int column, bool wanted) {
 #pragma unroll
   for (int i = 0; i < TILE_N / 8; ++i) {
     Pack<Result, 2> pair = {};
-    if (wanted) pair = bias_pair(p, column + 8 * i + 2 * (threadIdx.x % 4));
+    if (wanted) pair = bias_pair(p, column + column_of(i));
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab) {
 #pragma unroll

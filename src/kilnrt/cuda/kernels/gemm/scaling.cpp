@@ -15,8 +15,6 @@ using kernel::NodeId;
 using kernel::none;
 using Kind = Node::Kind;
 
-bool is_sum(const Node& node) { return node.kind == Kind::load && node.buffer == none; }
-
 // Without the nodes that the stores no longer need.
 Kernel pruned(const Kernel& kernel) {
   kernel::Emitter code;
@@ -30,7 +28,7 @@ bool is_scaling(const Kernel& code) {
   const Expr &row = code.axes[0], &column = code.axes[1];
   int column_bytes = 0, row_loads = 0;
   for (const Node& node : code.nodes) {
-    if (node.kind == Kind::literal || is_sum(node)) continue;
+    if (node.kind == Kind::literal || node.is_given()) continue;
     if (node.kind == Kind::map && node.fn >= Fn::cast && node.fn <= Fn::mul) continue;
     if (node.kind != Kind::load || node.mask != none) return false;
     if (!depends_on(node.index, column)) {
@@ -53,11 +51,12 @@ std::optional<Scaling> scaling_of(const kernel::Step& step) {
       !provably_multiple(matmul->out.sizes[1], 2))
     return std::nullopt;
   const Kernel whole = epilogue_of(step, none);
+  std::optional<Scaling> longest;
   for (NodeId id = 0; id < std::ssize(whole.nodes); ++id) {
     const Node& node = whole.nodes[id];
     if (node.kind != Kind::map || node.fn != Fn::cast || !is_half(node.dtype)) continue;
     Scaling scaling{pruned({whole.axes, {}, whole.nodes, {{none, 0, node.args[0]}}}), step};
-    if (std::ranges::none_of(scaling.code.nodes, is_sum)) continue;
+    if (std::ranges::none_of(scaling.code.nodes, &Node::is_given)) continue;
 
     kernel::View& out = std::get<kernel::Matmul>(scaling.rest.work).out;
     out.dtype = node.dtype;
@@ -65,10 +64,10 @@ std::optional<Scaling> scaling_of(const kernel::Step& step) {
     rest.nodes[id] = {
         .kind = Kind::load, .dtype = node.dtype, .buffer = out.buffer, .index = dot(whole.axes, out.strides)};
     scaling.rest.epilogue = rest = pruned(rest);
-    if (!is_scaling(scaling.code) || std::ranges::any_of(rest.nodes, is_sum)) break;
-    return scaling;
+    if (!is_scaling(scaling.code) || std::ranges::any_of(rest.nodes, &Node::is_given)) break;
+    longest = std::move(scaling);
   }
-  return std::nullopt;
+  return longest;
 }
 
 void define_scaling(Source& source, const Kernel& scaling) {
@@ -80,8 +79,8 @@ void define_scaling(Source& source, const Kernel& scaling) {
   std::string types[2], loads[2];  // for rows, and for columns
   for (NodeId id = 0; id < std::ssize(kernel.nodes); ++id) {
     const Node& node = kernel.nodes[id];
-    if (is_sum(node)) code.set_value(id, "sums[l]");
-    if (is_sum(node) || node.kind != Kind::load) continue;
+    if (node.is_given()) code.set_value(id, "sums[l]");
+    if (node.is_given() || node.kind != Kind::load) continue;
     const bool is_wide = code.is_wide(id);
     types[is_wide] += str("Pack<", stored_type(node.dtype), is_wide ? ", 2> v" : ", 1> v", id, ";\n");
     loads[is_wide] += is_wide ? code.packed_load(id) + ", "

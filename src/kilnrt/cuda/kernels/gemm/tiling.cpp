@@ -39,6 +39,9 @@ bool complete(GemmTiling& t, const GemmSize& size, const Gpu& gpu) {
   row_bytes = std::min(row_bytes, t.most_row_bytes);
   t.tile_k = row_bytes / size.element_bytes;
   t.loaded_rows = t.tile_m + (t.slide > 1 ? static_cast<int>(divide_up(size.halo, 8)) * 8 : 0);
+  if (t.direct > 0 && (has_finishers || t.split > 1 || t.tile_n % (4 * t.direct * t.pair) != 0 ||
+                       (size.taps > 1 && size.channels % t.tile_k != 0)))
+    return false;
   const int64_t steps = steps_of(t, size);
   const int64_t tiles = tiles_of(t, size);
   const int sums = t.tile_m * t.tile_n / (ping_pong ? 128 : 128 * t.warpgroups) *
@@ -66,6 +69,7 @@ bool complete(GemmTiling& t, const GemmSize& size, const Gpu& gpu) {
   if (t.residents > 2 && tiles <= int64_t{gpu.sms} * (t.residents - 1)) return false;
   t.chunk = t.tile_n % 64 == 0 && size.result_bytes == 2 ? 64 : t.tile_n % 32 == 0 ? 32 : 16;
   t.exchange_bytes = t.split > 1 ? static_cast<int>(divide_up(t.tile_m, t.split) | 1) * t.split * t.tile_n * 4
+                     : t.direct > 0  ? 0
                      : has_finishers ? t.tile_m * (t.tile_n + 8) * size.result_bytes
                                      : t.warpgroups * 64 * (t.chunk + 8) * size.result_bytes;
   constexpr int reserved = 1024;  // by the system, for each block
@@ -114,7 +118,9 @@ double GemmTiling::estimate(const GemmSize& size, const Gpu& gpu) const {
   const double loading = std::max(loaded_bytes / 52, steps > stages ? 1000 / in_flight : 0);
   // Loads that keep up still cost power and stalls.
   const double main = steps * (std::max(multiplying, loading) + loaded_bytes / 520);
-  const double work = area / split * (size.epilogue_cost + 4);
+  // Whole sums of eight-bit operands take far more shared memory than the results that they become.
+  const int staging = direct > 0 ? 2 : size.result_bytes == 4 * size.element_bytes ? 14 : 4;
+  const double work = area / split * (size.epilogue_cost + staging);
   const double finishing = 300 + work / (ping_pong || warpgroups == 1 ? 64 : 100);
   const double joining = split > 1 ? 1300 + rounds * area / 2 : pair > 1 ? 300 : 0;
   const double overlapping = std::min<double>(rounds, residents * (ping_pong ? 2 : 1));
@@ -129,7 +135,7 @@ std::string GemmTiling::name(const GemmSize& size) const {
   constexpr const char* schedules[] = {" shared", " ping-pong", " finishers"};
   return str("wgmma ", tile_m, "x", tile_n,
              warpgroups == 1 ? " single" : schedules[static_cast<int>(schedule)], pair > 1 ? " paired" : "",
-             slide > 1 ? " sliding" : "",
+             slide > 1 ? " sliding" : "", direct > 0 ? " direct" : "",
              size.terms > 1         ? " in terms"
              : most_row_bytes < 128 ? " short"
                                     : "",
@@ -160,6 +166,7 @@ std::vector<GemmTiling> gemm_tilings(const GemmSize& size, const Gpu& gpu, size_
            (own_rows > 128 && (!size.has_windows || t.tile_n < size.columns / size.groups));
   });
   vary(all, &GemmTiling::slide, {1, size.slide});
+  vary(all, &GemmTiling::direct, {0, size.direct_width});
   // Most choices matter only with few tiles, or only with many.
   std::vector<GemmTiling> others = all;
   vary(all, &GemmTiling::pair, {1, 2});
@@ -181,8 +188,8 @@ std::vector<GemmTiling> gemm_tilings(const GemmSize& size, const Gpu& gpu, size_
     const GemmTiling pick = chosen.emplace_back(*best);
     open.erase(best);
     for (GemmTiling& t : open) {
-      const bool same_kind =
-          t.warpgroups == pick.warpgroups && t.schedule == pick.schedule && (t.split > 1) == (pick.split > 1);
+      const bool same_kind = t.warpgroups == pick.warpgroups && t.schedule == pick.schedule &&
+                             t.direct == pick.direct && (t.split > 1) == (pick.split > 1);
       if (same_kind) t.cycles *= t.tile_m == pick.tile_m && t.tile_n == pick.tile_n ? 1.12 : 1.05;
     }
   }

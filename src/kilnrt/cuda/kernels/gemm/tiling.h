@@ -18,6 +18,7 @@ struct GemmSize {
   // If one stage may serve several taps: how many, what that adds to each line, and the rows with that.
   int slide, halo;
   int64_t places;
+  int direct_width;  // the columns in a thread's run, if the epilogue may be direct
 };
 
 // Who runs a tile's epilogue: the warpgroups that share it, the one whose turn it was, or other warps.
@@ -34,6 +35,7 @@ struct GemmTiling {
   int pair = 1;
   int slide = 1;
   int most_row_bytes = 128;
+  int direct = 0;  // the width of a direct epilogue, as in gemm_direct.cuh
   int tile_k = 0;
   int loaded_rows = 0;
   int stages = 0;

@@ -1,6 +1,6 @@
 #include "kilnrt/cuda/kernels/gemm/writing.h"
 
-#include "kilnrt/cuda/codegen/scalar.h"
+#include "kilnrt/cuda/codegen/shortcuts.h"
 #include "kilnrt/cuda/kernels/generators.h"
 #include "kilnrt/network/quantized.h"
 
@@ -47,6 +47,7 @@ void write_tiles(Source& source, const kernel::Step& step, const Gemm& p, const 
   // What follows a narrow product is mostly narrower than its sums.
   int width = size_of(p.a.dtype) == 1 ? 8 : 16 / size_of(result);
   while (p.columns.value() % width != 0) width /= 2;
+  if (t.direct > 0) width = t.direct;
   const std::pair<const char*, Expr> values[] = {{"PLACES", places_of(p, t.slide)},
                                                  {"COLUMNS", p.columns},
                                                  {"CHANNELS", p.channels},
@@ -65,7 +66,7 @@ void write_tiles(Source& source, const kernel::Step& step, const Gemm& p, const 
   for (const auto& [macro, value] : values) source.define(macro, value);
   define_windows(source, p.geometry);
   define_bias(source, p);
-  write_epilogue(source, step, width);
+  write_epilogue(source, step, width, t.direct > 0);
   source.line(device_file("gemm_tiles"));
 }
 
@@ -84,6 +85,8 @@ int epilogue_cost(const kernel::Step& step) {
   for (const kernel::Node& node : epilogue.nodes) {
     if (node.kind != kernel::Node::Kind::map) {
       cost += node.kind == kernel::Node::Kind::literal ? 0 : 1;
+    } else if (as_saturation(epilogue, node)) {
+      cost -= node.dtype == DType::i8 ? 6 : 2;  // the clamp and the rounding come with it
     } else if (curve_added_to_one(epilogue, node) != nullptr) {
       cost -= 2;  // it is shorter than the curve alone
     } else if (node.fn == Fn::exp || is_sigmoid_division(epilogue, node)) {

@@ -10,6 +10,7 @@ struct Tiles {
   int tile_m, tile_n;
   int pair = 1;
   int slide = 1;
+  int direct = 0;  // the width of the epilogue, if it is gemm_direct.cuh's
 };
 
 // The places at the end of each line that are no rows of the result.

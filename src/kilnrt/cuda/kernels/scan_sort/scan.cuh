@@ -1,35 +1,42 @@
-// An inclusive scan. A block takes a row, ITEMS neighbouring elements a thread at a time.
-// The generator defines the constants, FOLD, IDENTITY and the operands' addresses.
-
-KERNEL(kilnrt_scan, THREADS) {
-  SHARED Sum totals[2][THREADS];
-  let_next_kernel_start();
-  wait_for_inputs();
-  const i64 row = (i64)blockIdx.x * LENGTH;
-  Sum carried = IDENTITY;
-  for (i64 start = 0; start < LENGTH; start += THREADS * ITEMS) {
-    const i64 first = start + threadIdx.x * ITEMS;
+// An inclusive scan of one row by THREADS threads, each of which takes eight neighbouring elements at a time.
+// One warp needs no barrier, so it may be any of a block's.
+template <int THREADS, typename Sum, typename T, typename Fold>
+DEVICE void scan_row(const T* input, T* output, i64 length, Sum identity, Fold fold) {
+  constexpr int ITEMS = 8;
+  const int thread = threadIdx.x % THREADS;
+  Sum carried = identity;
+  for (i64 start = 0; start < length; start += THREADS * ITEMS) {
+    const i64 first = start + thread * ITEMS;
     Sum own[ITEMS];
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i) {
-      own[i] = first + i < LENGTH ? (Sum)INPUT[row + first + i] : IDENTITY;
-      if (i > 0) own[i] = FOLD(own[i - 1], own[i]);
+      own[i] = first + i < length ? (Sum)input[first + i] : identity;
+      if (i > 0) own[i] = fold(own[i - 1], own[i]);
     }
-    int side = 0;
-    totals[side][threadIdx.x] = own[ITEMS - 1];
-    __syncthreads();
-    for (unsigned reach = 1; reach < THREADS; reach *= 2, side ^= 1) {
-      const Sum mine = totals[side][threadIdx.x];
-      totals[side ^ 1][threadIdx.x] =
-          threadIdx.x < reach ? mine : FOLD(totals[side][threadIdx.x - reach], mine);
+    Sum before = identity, all = own[ITEMS - 1];
+#pragma unroll
+    for (int mask = 1; mask < 32; mask *= 2) {
+      const Sum others = from_lane_xor(all, mask);
+      if (thread & mask) before = fold(others, before);
+      all = fold(all, others);
+    }
+    Sum before_warp = carried;
+    if constexpr (THREADS == 32) {
+      carried = fold(carried, all);
+    } else {
+      SHARED Sum totals[THREADS / 32];
+      if (thread % 32 == 0) totals[thread / 32] = all;
+      __syncthreads();
+      for (int warp = 0; warp < THREADS / 32; ++warp) {
+        if (warp == thread / 32) before_warp = carried;
+        carried = fold(carried, totals[warp]);
+      }
       __syncthreads();
     }
-    const Sum before = threadIdx.x == 0 ? carried : FOLD(carried, totals[side][threadIdx.x - 1]);
+    before = fold(before_warp, before);
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i) {
-      if (first + i < LENGTH) OUTPUT[row + first + i] = FOLD(before, own[i]);
+      if (first + i < length) output[first + i] = fold(before, own[i]);
     }
-    carried = FOLD(carried, totals[side][THREADS - 1]);
-    __syncthreads();
   }
 }

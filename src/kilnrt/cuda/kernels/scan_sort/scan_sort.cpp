@@ -1,7 +1,8 @@
-// Scans and sorts along rows.
+#include "kilnrt/cuda/kernels/scan_sort/scan_sort.h"
+
 #include <algorithm>
 
-#include "kilnrt/cuda/codegen/source.h"
+#include "kilnrt/cuda/codegen/scalar.h"
 #include "kilnrt/cuda/kernels/generators.h"
 
 namespace kilnrt::cuda {
@@ -9,41 +10,31 @@ namespace {
 
 constexpr int64_t widest_span = 2048;
 
-Source with_rows(const kernel::View& x, const kernel::View& out, int threads, const Setting& setting) {
-  Source source(setting);
-  source.define("THREADS", threads);
-  source.define("LENGTH", source.parameter(x.sizes[1]));
-  source.define("INPUT", source.address(x));
-  source.define("OUTPUT", source.address(out));
-  return source;
+std::string row_of(Source& source, const kernel::View& view, const char* row) {
+  return str(source.address(view), " + (i64)", row, " * ", source.parameter(view.sizes[1]));
+}
+
+// A block for each row.
+Launch by_rows(Source& source, const char* entry, const std::string& call, const Expr& rows, int threads) {
+  source.line("KERNEL(", entry, ", ", threads, ") {\nlet_next_kernel_start();\nwait_for_inputs();\n", call,
+              "\n}");
+  return source.finish(entry, rows, threads);
 }
 
 Tactic scan_tactic(const kernel::Scan& scan, int threads, const Setting& setting) {
-  // Eager sums float32 in float64 on the CPU, and a long running sum needs it.
-  const DType sum = is_float(scan.x.dtype) ? DType::f64 : scan.x.dtype;
-  Source source = with_rows(scan.x, scan.out, threads, setting);
-  source.define("ITEMS", 8);
-  source.define("FOLD", str("fn_", name_of(scan.fn)));
-  source.define("IDENTITY", literal_text(identity_of(scan.fn, sum), sum));
-  source.line("using Sum = ", stored_type(sum), ";\n", device_file("scan"));
-  return {{source.finish("kilnrt_scan", scan.x.sizes[0], threads)}};
-}
-
-Source with_keys(const kernel::Sort& sort, int threads, const Setting& setting) {
-  Source source = with_rows(sort.x, sort.out, threads, setting);
-  source.define("COUNT", source.parameter(sort.out.sizes[1]));
-  source.define("DESCENDING", sort.descending);
-  source.line(device_file("sort_keys"));
-  return source;
+  Source source(setting);
+  source.line(device_file("scan"));
+  return {{by_rows(source, "kilnrt_scan", scan_call(source, scan, "blockIdx.x", threads), scan.x.sizes[0],
+                   threads)}};
 }
 
 Tactic rank_tactic(const kernel::Sort& sort, int span, const Setting& setting) {
-  const int parts = span > 32 ? 4 : 1;
-  Source source = with_keys(sort, span * parts, setting);
-  source.define("PARTS", parts);
-  source.line(device_file("rank"));
+  const int threads = span > 32 ? 4 * span : span;
+  Source source(setting);
+  source.line(device_file("sort_keys"), device_file("rank"));
+  const std::string call = rank_call(source, sort, "blockIdx.x", span, threads);
   return {
-      {source.finish("kilnrt_rank", sort.x.sizes[0], span * parts)}, 0, {less(sort.x.sizes[1], span + 1)}};
+      {by_rows(source, "kilnrt_rank", call, sort.x.sizes[0], threads)}, 0, {less(sort.x.sizes[1], span + 1)}};
 }
 
 // A block sorts `span` entries. Longer rows take a launch for each exchange between blocks.
@@ -56,12 +47,18 @@ Tactic sort_tactic(const kernel::Sort& sort, int64_t span, const Setting& settin
   for (int64_t run = span; run < longest; run *= 2) padded = padded + run * less(run, length);
 
   const int threads = static_cast<int>(span / 2);
-  Source source = with_keys(sort, threads, setting);
+  Source source(setting);
+  source.define("THREADS", threads);
+  source.define("LENGTH", source.parameter(length));
+  source.define("COUNT", source.parameter(sort.out.sizes[1]));
+  source.define("INPUT", source.address(sort.x));
+  source.define("OUTPUT", source.address(sort.out));
+  source.define("DESCENDING", sort.descending);
   source.define("PADDED", source.parameter(padded));
   source.define("WORKSPACE", source.buffer(setting.workspace(), DType::u8));
   source.define("RUN", source.parameter(0));
   source.define("DISTANCE", source.parameter(0));
-  source.line(device_file("sort"));
+  source.line(device_file("sort_keys"), device_file("sort"));
   Launch launch = source.finish("kilnrt_sort", floordiv(rows * padded, span), threads);
 
   Tactic tactic{{}, less(span, length) * rows * padded * entry_bytes, {less(length, longest + 1)}};
@@ -77,6 +74,22 @@ Tactic sort_tactic(const kernel::Sort& sort, int64_t span, const Setting& settin
 }
 
 }  // namespace
+
+std::string scan_call(Source& source, const kernel::Scan& scan, const char* row, int threads) {
+  // Eager sums float32 in float64 on the CPU, and a long running sum needs it.
+  const DType sum = is_float(scan.x.dtype) ? DType::f64 : scan.x.dtype;
+  const std::string input = row_of(source, scan.x, row), output = row_of(source, scan.out, row);
+  return str("scan_row<", threads, ">(", input, ", ", output, ", ", source.index(scan.x.sizes[1]), ", ",
+             literal_text(identity_of(scan.fn, sum), sum), ", [](auto a, auto b) { return ",
+             fold_text(scan.fn, "a", "b"), "; });");
+}
+
+std::string rank_call(Source& source, const kernel::Sort& sort, const char* row, int span, int threads) {
+  const std::string input = row_of(source, sort.x, row), output = row_of(source, sort.out, row);
+  const std::string length = source.index(sort.x.sizes[1]);
+  return str("rank_row<", span, ", ", std::min(threads / span, 4), ", ", sort.descending, ">(", input, ", ",
+             output, ", ", length, ", ", source.index(sort.out.sizes[1]), ");");
+}
 
 Candidates scan_candidates(const kernel::Scan& scan, const Setting& setting) {
   const int64_t length = setting(scan.x.sizes[1]);

@@ -34,7 +34,7 @@ KERNEL(kilnrt_sort, THREADS) {
     if (RUN > SPAN) {
       entries[i - start] = kept[i];
     } else {
-      entries[i - start] = {i < LENGTH ? key_at(p, row, i) : ~0ULL, i};
+      entries[i - start] = {i < LENGTH ? key_for<DESCENDING>(INPUT[row * LENGTH + i]) : ~0ULL, i};
     }
   }
   __syncthreads();

@@ -12,7 +12,7 @@ DEVICE unsigned key_of(int x) { return (unsigned)x ^ 1U << 31; }
 DEVICE u64 key_of(double x) { return key_of_float<u64>(x); }
 DEVICE unsigned key_of(float x) { return key_of_float<unsigned>(x); }
 
-DEVICE auto key_at(const Params& p, i64 row, i64 i) {
-  const auto key = key_of(INPUT[row * LENGTH + i]);
-  return DESCENDING ? ~key : key;
+template <bool IS_DESCENDING, typename T>
+DEVICE auto key_for(T x) {
+  return IS_DESCENDING ? ~key_of(x) : key_of(x);
 }
