@@ -85,7 +85,9 @@ def device(request):
     return request.param
 
 
-HOPPERS_KERNELS = "wgmma|single|shared|ping-pong|finishers|split|sliding|direct|in terms|warpgroups|pipeline"
+HOPPERS_KERNELS = (
+    "wgmma|single|shared|ping-pong|finishers|split|sliding|direct|keeping|in terms|warpgroups|pipeline"
+)
 
 
 def has_hoppers_kernels():

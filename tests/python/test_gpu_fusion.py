@@ -82,12 +82,21 @@ def rotate_pairs(x, weight, cos, sin):
     return x * cos + torch.stack([-imaginary, real], -1).flatten(-2) * sin
 
 
+def joined_norms(finish):
+    def model(x, weight, cos, sin):
+        parts = normed(x[:, :2], weight), F.layer_norm(x[:, 2:], weight.shape)
+        return finish(torch.cat(parts, 1), cos, sin)
+
+    return model
+
+
 def into_windows(x, weight):
     x = F.pad(F.layer_norm(x, weight.shape, weight), (0, 0, 0, 1, 0, 1), value=3)
     return x.view(2, 4, 2, 4, -1).transpose(1, 2).flatten(0, 3)
 
 
 HEADS, WEIGHT, ANGLES = randn(5, 3, 32), randn(32), randn(5, 1, 32)
+STREAMS = [randn(2, 5, 3, 32), WEIGHT, ANGLES.cos(), ANGLES.sin()]
 ROTATION = [HEADS, WEIGHT, ANGLES.cos(), ANGLES.sin()]
 
 # The name, the model, its inputs, and how many steps it takes.
@@ -95,6 +104,8 @@ AFTER_NORMS = [
     ("rotary_halves", lambda x, w, cos, sin: rotary(normed(x, w), cos, sin), ROTATION, 1),
     ("rotary_pairs", rotate_pairs, ROTATION, 1),
     ("rotary_pairs_in_half", rotate_pairs, [x.bfloat16() for x in ROTATION], 1),
+    ("rotary_after_joining", joined_norms(rotary), STREAMS, 2),
+    ("other_part", joined_norms(lambda x, cos, sin: x * cos + x.flip(1) * sin), STREAMS, 3),
     ("reversed", lambda x, w: (y := normed(x, w)) - y.flip(-1), [HEADS, WEIGHT], 1),
     (
         "next_row",

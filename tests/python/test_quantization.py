@@ -260,7 +260,7 @@ def test_torchao_models_compile_as_they_are(scheme, device, tmp_path):
 class Projections(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(128, columns) for columns in (96, 32, 64))
+        self.layers = nn.ModuleList(nn.Linear(128, columns, bias=columns != 32) for columns in (96, 32, 64))
 
     def forward(self, x):
         return [layer(x).sum(0) for layer in self.layers]

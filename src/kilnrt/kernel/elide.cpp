@@ -75,7 +75,7 @@ void attend_in_place(Timeline& timeline, int time, const std::vector<Buffer>& bu
   const int later = *timeline.readers(result).begin();
   const Kernel* copy = timeline.at(later) ? std::get_if<Kernel>(&timeline.at(later)->work) : nullptr;
   if (!copy || overwrites(*timeline.at(later)) || !timeline.same_block(time, later)) return;
-  const auto moved = destination_of(attention->out, *copy);
+  const auto moved = destination_of(attention->out, without_divisions(*copy, result).value_or(*copy));
   if (!moved || !timeline.is_independent(later, time, later) ||
       timeline.readers(moved->buffer).contains(time))
     return;

@@ -67,7 +67,10 @@ class Fusion {
       check_interrupt();
       for (int at = time; at != none;) at = merge_backwards(at);
     }
-    for (int time = 0; merges && is_memory_bound_ && time < timeline_.size(); ++time) sink_forwards(time);
+    for (int time = 0; merges && is_memory_bound_ && time < timeline_.size(); ++time) {
+      share_among_parts(time);
+      sink_forwards(time);
+    }
     for (int time = timeline_.size() - 1; time >= 0; --time) {
       check_interrupt();
       drop_unread(time);
@@ -124,6 +127,34 @@ class Fusion {
       return at;
     }
     return none;
+  }
+
+  // Gives the kernel at `time` to the row kernels that write the parts of a concatenation which it alone
+  // reads, as when norms are joined before a rotary embedding.
+  void share_among_parts(int time) {
+    const Step* second = timeline_.at(time);
+    if (!second || !std::holds_alternative<Kernel>(second->work) || overwrites(*second)) return;
+    for (const BufferId whole : reads_of(*second)) {
+      const std::set<int> writers = timeline_.writers(whole);
+      if (buffers_[whole].role != Buffer::Role::temporary || writers.size() < 2 ||
+          timeline_.readers(whole).size() != 1 ||
+          count_of(buffers_[whole].type.shape) != count_of(extents_of(code_of(*second)->axes)) ||
+          !timeline_.same_block(*writers.begin(), time) ||
+          !timeline_.is_independent(time, *writers.begin() - 1, time, whole))
+        continue;
+      std::map<int, Step> parts;
+      for (const int earlier : writers) {
+        const Step* first = timeline_.at(earlier);
+        const auto* rows =
+            earlier < time && !overwrites(*first) ? std::get_if<Kernel>(&first->work) : nullptr;
+        if (auto merged = rows ? merge_into_part(*rows, *code_of(*second), whole) : std::nullopt)
+          parts[earlier] = {.work = std::move(*merged), .name = first->name + "+" + second->name};
+      }
+      if (parts.size() != writers.size()) continue;
+      timeline_.set(time, std::nullopt);
+      for (auto& [earlier, step] : parts) timeline_.set(earlier, std::move(step));
+      return;
+    }
   }
 
   // Moves the kernel at `time` into the one kernel that reads its results, if that takes them row by row.

@@ -101,8 +101,12 @@ std::optional<Expr> even_division(const Expr& e, const Shape& axes) {
   return std::nullopt;
 }
 
-// The kernel with its axes split wherever its load of `buffer` divides them, which turns a pixel shuffle or
-// a merging of windows into a plain transposition. Nothing unless that moves runs of eight elements.
+bool has_loop(const Kernel& kernel) {
+  return std::ranges::find(kernel.nodes, Node::Kind::loop, &Node::kind) != kernel.nodes.end();
+}
+
+}  // namespace
+
 std::optional<Kernel> without_divisions(Kernel kernel, BufferId buffer) {
   for (bool is_split = false;; is_split = true) {
     const auto load = std::ranges::find(kernel.nodes, buffer, &Node::buffer);
@@ -124,11 +128,23 @@ std::optional<Kernel> without_divisions(Kernel kernel, BufferId buffer) {
   }
 }
 
-bool has_loop(const Kernel& kernel) {
-  return std::ranges::find(kernel.nodes, Node::Kind::loop, &Node::kind) != kernel.nodes.end();
+std::optional<Kernel> merge_into_part(const Kernel& first, const Kernel& second, BufferId whole) {
+  const auto store = std::ranges::find(first.stores, whole, &Store::buffer);
+  if (first.nodes.size() + second.nodes.size() > most_nodes ||
+      first.stores.size() + second.stores.size() > most_stores || !second.row.empty() ||
+      std::ranges::count(first.stores, whole, &Store::buffer) != 1 || !is_per_element(first, *store))
+    return std::nullopt;
+  for (const Node& load : second.nodes) {
+    if (load.kind != Node::Kind::load || load.buffer != whole || load.mask != none) continue;
+    const auto axes = dense_axes(load.index, second);
+    if (!axes || !other_axes(second, *axes).empty()) continue;
+    ExprMap<Expr> replacements;
+    spread(store->index, *axes, replacements);
+    for (const Expr& axis : second.axes) replacements.emplace(axis, 0);
+    return combine(first, second, true, replacements, true);
+  }
+  return std::nullopt;
 }
-
-}  // namespace
 
 std::optional<Shape> dense_axes(const Expr& index, const Kernel& kernel) {
   Shape left = other_axes(kernel, {});

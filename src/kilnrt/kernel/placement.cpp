@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "kilnrt/kernel/expand.h"
+#include "kilnrt/network/quantized.h"
 #include "kilnrt/network/rewrite.h"
 
 namespace kilnrt::kernel {
@@ -202,8 +203,9 @@ std::vector<Placement> place(const Network& network, const Target& target) {
 
   const std::vector<Axes> walks = walks_of(network, result);
   std::vector<bool> resamples(layers.size());
-  std::vector<int> inlined(layers.size());   // how many layers evaluating one element takes
-  std::vector<bool> trivial(layers.size());  // a little arithmetic on positions, with no loads
+  std::vector<bool> reads_sums(layers.size());  // of a narrow product, which are wider than what they become
+  std::vector<int> inlined(layers.size());      // how many layers evaluating one element takes
+  std::vector<bool> trivial(layers.size());     // a little arithmetic on positions, with no loads
   for (const Layer& layer : layers) {
     const Value x(&layer);
     const int id = layer.id;
@@ -213,6 +215,8 @@ std::vector<Placement> place(const Network& network, const Target& target) {
     for (const Value input : layer.inputs) {
       inlined[id] += result[input->id].stored ? 0 : inlined[input->id];
       trivial[id] = trivial[id] && trivial[input->id];
+      reads_sums[id] =
+          reads_sums[id] || is_narrow_product(*input) || (reads_sums[input->id] && !result[input->id].stored);
       resamples[id] = resamples[id] || (resamples[input->id] && !result[input->id].stored);
     }
     trivial[id] = trivial[id] && inlined[id] <= most_repeated_layers;
@@ -226,6 +230,12 @@ std::vector<Placement> place(const Network& network, const Target& target) {
     const bool is_formula = live[id] && !uses[id].outside_formulas && is<op::Map, op::Gather>(x);
     result[id].stored = is_step || inlined[id] > most_inlined_layers ||
                         (worth_storing && !trivial[id] && !is_transparent(x) && !is_formula);
+    // A reduction cannot be the product's epilogue, but the work before it can.
+    if (target.is_memory_bound && is_row_reduction(layer) && reads_sums[id]) {
+      Value operand = layer.inputs[0];
+      while (is_transparent(operand)) operand = operand->inputs[0];
+      if (is_half(operand.dtype())) result[operand->id].stored = true;
+    }
     // An image that is enlarged an axis at a time should be transposed, if at all, while it is small.
     if (resamples[id] && uses[id].reread) result[id].order = walks[id];
   }

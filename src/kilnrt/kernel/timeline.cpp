@@ -43,10 +43,10 @@ bool Timeline::any_between(const std::set<int>& times, int after, int before) {
   return next != times.end() && *next < before;
 }
 
-bool Timeline::is_independent(int time, int after, int before) const {
+bool Timeline::is_independent(int time, int after, int before, BufferId ignored) const {
   const Slot& slot = slots_[time];
   for (const BufferId buffer : slot.reads) {
-    if (any_between(writers_[buffer], after, before)) return false;
+    if (buffer != ignored && any_between(writers_[buffer], after, before)) return false;
   }
   for (const BufferId buffer : slot.writes) {
     if (any_between(readers_[buffer], after, before)) return false;

@@ -23,8 +23,9 @@ class Timeline {
   const std::set<int>& readers(BufferId buffer) const { return readers_[buffer]; }
   const std::set<int>& writers(BufferId buffer) const { return writers_[buffer]; }
   static bool any_between(const std::set<int>& times, int after, int before);
-  // Whether the step at `time` could run before or after all the steps between the two times.
-  bool is_independent(int time, int after, int before) const;
+  // Whether the step at `time` could run before or after all the steps between the two times, were it not
+  // for its reading of `ignored`.
+  bool is_independent(int time, int after, int before, BufferId ignored = none) const;
 
  private:
   struct Slot {

@@ -1,5 +1,6 @@
 // Activation functions.
 #include "kilnrt/convert/composite.h"
+#include "kilnrt/convert/device.h"
 
 namespace kilnrt {
 namespace {
@@ -10,8 +11,10 @@ Value number(const Call& c, Call::Name name, Value like, double fallback) {
 
 Value silu(Value x) { return x / (1 + exp(-x)); }
 Value mish(Value x) { return x * tanh(log1p(exp(x))); }
-Value hard_sigmoid(Value x) { return clamp(x + 3, 0, 6) / 6; }
-Value hard_swish(Value x) { return x * clamp(x + 3, 0, 6) / 6; }
+// Eager's GPU kernels multiply where its CPU kernels divide.
+Value sixth_of(const Call& c, Value x) { return is_on_gpu(c) ? x * double{1.0F / 6} : x / 6; }
+Value hard_sigmoid(const Call& c, Value x) { return sixth_of(c, clamp(x + 3, 0, 6)); }
+Value hard_swish(const Call& c, Value x) { return sixth_of(c, x * clamp(x + 3, 0, 6)); }
 
 Value either_gelu(const Call& c, Value x) {
   if (c.text("approximate", "none") == "none") return gelu(x);

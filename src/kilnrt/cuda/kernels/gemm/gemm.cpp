@@ -89,6 +89,7 @@ Launch write(const kernel::Step& step, const Gemm& p, const GemmTiling& t,
       {"PING_PONG", t.schedule == Schedule::ping_pong},
       {"FINISHERS", t.schedule == Schedule::finishers ? t.threads - 288 : 0},
       {"DIRECT", t.direct > 0},
+      {"KEEPS_WEIGHTS", t.keeps_weights},
       {"PRODUCT_N", product_n},
       {"RESIDENTS", t.residents},
       {"CHUNK", t.chunk},
@@ -97,7 +98,8 @@ Launch write(const kernel::Step& step, const Gemm& p, const GemmTiling& t,
       {"CONSTANT_WEIGHTS", constant}};
   for (const auto& [macro, value] : values) source.define(macro, value);
   define_wgmma(source, "multiply", p.a.dtype, product_n);
-  write_tiles(source, scaling ? scaling->rest : step, p, {t.tile_m, t.tile_n, t.pair, t.slide, t.direct});
+  write_tiles(source, scaling ? scaling->rest : step, p,
+              {t.tile_m, t.tile_n, t.pair, t.slide, t.direct, t.keeps_weights});
   source.define("SCALES_SUMS", scaling.has_value());
   if (scaling) define_scaling(source, scaling->code);
   for (const char* part :

@@ -3,7 +3,8 @@
 // One thread feeds a ring of STAGES tiles through TMA. WARPGROUPS multiply: they share a tile by rows, or,
 // with PING_PONG, take tiles in turn so that one's epilogue hides behind the other's products. With
 // FINISHERS, that many other threads run the epilogue. With SPLIT, the blocks of a cluster each take a part
-// of K for one tile; with PAIR, two blocks share their loads of the weights.
+// of K for one tile; with PAIR, two blocks share their loads of the weights. With KEEPS_WEIGHTS, all of a
+// block's tiles have the same columns, and only the first loads them.
 // The generator defines the constants, `multiply`, the bias and the epilogue.
 
 #if SPLIT * PAIR > 1
@@ -16,7 +17,7 @@ extern "C" __global__ void CLUSTER __launch_bounds__(BLOCK_THREADS, RESIDENTS)
     kilnrt_gemm(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   const Shared shared{(unsigned)__cvta_generic_to_shared(memory)};
-  char* const exchange = memory + STAGES * STAGE_BYTES;
+  char* const exchange = memory + OPERAND_BYTES;
   const int warpgroup = __shfl_sync(0xffffffff, threadIdx.x / 128, 0);
   if (threadIdx.x == 128 * WARPGROUPS) {
     prefetch_map(p.map0);

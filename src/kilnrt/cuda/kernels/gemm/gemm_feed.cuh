@@ -14,11 +14,11 @@ DEVICE void at_weights(unsigned step, int tap, int column, Use use) {
 
 // Each block of a PAIR loads half of the weights for both.
 DEVICE void load_weights(const Params& p, Shared shared, int slot, Tile tile, unsigned step) {
-  barrier_expect(shared.filled(slot), STAGE_BYTES);
+  barrier_expect(shared.filled(slot), INPUT_BYTES + WEIGHT_BYTES);
   const int share = blockIdx.x % PAIR * (TILE_N / PAIR);
 #pragma unroll
   for (int i = 0; i < SLIDE * TERMS; ++i) {
-    const unsigned to = shared.weights(slot) + i * B_BYTES + share * ROW_BYTES;
+    const unsigned to = shared.weights(slot, step) + i * B_BYTES + share * ROW_BYTES;
     at_weights(step, i, tile.column + share, [&](auto... at) {
       if (PAIR > 1) copy_box_to_pair(to, shared.filled(slot), p.map1, at...);
       if (PAIR == 1) copy_box(to, shared.filled(slot), p.map1, at...);
@@ -59,7 +59,11 @@ DEVICE void feed(const Params& p, Shared shared, int first_step, int steps) {
     for (unsigned step = first_step; step < first_step + steps; ++step, --early, ring.advance()) {
       if (early <= 0) {
         barrier_wait(shared.emptied(ring.slot), ring.parity ^ 1);
-        load_weights(p, shared, ring.slot, tile, step);
+        if (KEEPS_WEIGHTS && round > 0) {
+          barrier_expect(shared.filled(ring.slot), INPUT_BYTES);
+        } else {
+          load_weights(p, shared, ring.slot, tile, step);
+        }
       }
       const unsigned to = shared.stage(ring.slot);
       const unsigned filled = shared.filled(ring.slot);

@@ -73,7 +73,7 @@ DEVICE void accumulate(Sums& sums, Shared shared, int warpgroup, unsigned positi
   do {
     barrier_wait(shared.filled(ring.slot), ring.parity);
     const unsigned a = shared.stage(ring.slot) + own_rows;
-    const unsigned b = shared.weights(ring.slot);
+    const unsigned b = shared.weights(ring.slot, step);
     wgmma_fence();
     multiply_tiles(PROMOTES ? leading : sums, a, b);
     wgmma_commit();

@@ -83,6 +83,18 @@ bool complete(GemmTiling& t, const GemmSize& size, const Gpu& gpu) {
                                                                        : divide_up(tiles, blocks));
   t.stages = static_cast<int>(std::min<int64_t>({room / stage_bytes, useful, 24}));
   t.shared_bytes = t.stages * stage_bytes + t.exchange_bytes + barrier_bytes;
+  // If every tile read them again, a few small weights would keep one part of the L2 cache busy.
+  const int input_bytes = t.loaded_rows * row_bytes;
+  const int64_t weight_bytes = steps * t.slide * t.tile_n * row_bytes;
+  const int64_t input_stages = std::min<int64_t>({(room - weight_bytes) / input_bytes, useful, 24});
+  t.keeps_weights = t.split * t.pair * size.terms == 1 && 2 * tiles > 3 * blocks && !shortens &&
+                    gpu.sms * int64_t{t.residents} % divide_up(size.columns, t.tile_n) == 0 &&
+                    input_stages >= std::min<int64_t>(useful, 3);
+  if (t.keeps_weights) {
+    t.stages = static_cast<int>(input_stages);
+    t.shared_bytes =
+        t.stages * input_bytes + static_cast<int>(weight_bytes) + t.exchange_bytes + barrier_bytes;
+  }
   // With room to spare, it is the same as the tiling with two residents.
   if (t.residents == 1 && !trades_registers && blocks == tiles * t.split &&
       2 * t.shared_bytes < gpu.shared_bytes && sums <= 32)
@@ -110,7 +122,9 @@ double GemmTiling::estimate(const GemmSize& size, const Gpu& gpu) const {
   const double row_bytes = tile_k * size.element_bytes;
   const auto steps = static_cast<double>(divide_up(steps_of(*this, size), split));
   const auto rounds = static_cast<double>(divide_up(tiles_of(*this, size) * split, gpu.sms));
-  const double loaded_bytes = (loaded_rows + 1.0 * slide * tile_n / pair) * row_bytes * size.terms;
+  const double loaded_bytes =
+      (loaded_rows + 1.0 * slide * tile_n / pair / (keeps_weights ? std::max(rounds / residents, 1.0) : 1)) *
+      row_bytes * size.terms;
   const double products = slide * size.terms * (size.terms + 1) / 2.0;
   const double multiplying =
       products * tile_m / 64.0 * row_bytes / 32 * std::max(tile_n / 2.0, 16 + tile_n / 4.0);
@@ -139,7 +153,7 @@ std::string GemmTiling::name(const GemmSize& size) const {
              size.terms > 1         ? " in terms"
              : most_row_bytes < 128 ? " short"
                                     : "",
-             " split ", split, " residents ", residents);
+             " split ", split, " residents ", residents, keeps_weights ? " keeping weights" : "");
 }
 
 std::vector<GemmTiling> gemm_tilings(const GemmSize& size, const Gpu& gpu, size_t most) {

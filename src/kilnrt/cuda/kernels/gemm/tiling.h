@@ -36,6 +36,7 @@ struct GemmTiling {
   int slide = 1;
   int most_row_bytes = 128;
   int direct = 0;  // the width of a direct epilogue, as in gemm_direct.cuh
+  bool keeps_weights = false;
   int tile_k = 0;
   int loaded_rows = 0;
   int stages = 0;

@@ -48,21 +48,22 @@ void write_tiles(Source& source, const kernel::Step& step, const Gemm& p, const 
   int width = size_of(p.a.dtype) == 1 ? 8 : 16 / size_of(result);
   while (p.columns.value() % width != 0) width /= 2;
   if (t.direct > 0) width = t.direct;
-  const std::pair<const char*, Expr> values[] = {{"PLACES", places_of(p, t.slide)},
-                                                 {"COLUMNS", p.columns},
-                                                 {"CHANNELS", p.channels},
-                                                 {"GROUPS", p.groups},
-                                                 {"PROMOTES", p.promotes()},
-                                                 {"WINDOW_AXES", p.window_axes},
-                                                 {"HAS_BIAS", p.bias.has_value()},
-                                                 {"TILE_M", t.tile_m},
-                                                 {"TILE_N", t.tile_n},
-                                                 {"PAIR", t.pair},
-                                                 {"SLIDE", t.slide},
-                                                 {"WIDTH", width},
-                                                 {"ROWS_FIRST", less(p.rows, p.columns)},
-                                                 {"BAND_M", band_of(p, int64_t{t.tile_m} * t.pair)},
-                                                 {"BAND_N", band_of(p, t.tile_n)}};
+  const std::pair<const char*, Expr> values[] = {
+      {"PLACES", places_of(p, t.slide)},
+      {"COLUMNS", p.columns},
+      {"CHANNELS", p.channels},
+      {"GROUPS", p.groups},
+      {"PROMOTES", p.promotes()},
+      {"WINDOW_AXES", p.window_axes},
+      {"HAS_BIAS", p.bias.has_value()},
+      {"TILE_M", t.tile_m},
+      {"TILE_N", t.tile_n},
+      {"PAIR", t.pair},
+      {"SLIDE", t.slide},
+      {"WIDTH", width},
+      {"ROWS_FIRST", t.keeps_columns ? 0 : less(p.rows, p.columns)},
+      {"BAND_M", band_of(p, int64_t{t.tile_m} * t.pair)},
+      {"BAND_N", t.keeps_columns ? p.columns : band_of(p, t.tile_n)}};
   for (const auto& [macro, value] : values) source.define(macro, value);
   define_windows(source, p.geometry);
   define_bias(source, p);
