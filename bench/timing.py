@@ -29,8 +29,8 @@ def microseconds_per_call(call: Call, device: str) -> float:
 
     if device == "cpu":
         time.sleep(0.1)  # the last contender's threads spin for a while before they sleep
-    count = 30 if device == "cuda" else 3
-    burst(1)
+    is_short = seconds(lambda: burst(1))[1] < 0.004
+    count = 30 if device == "cuda" and is_short else 3
     return seconds(lambda: burst(count))[1] * 1e6 / count
 
 

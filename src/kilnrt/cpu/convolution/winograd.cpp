@@ -5,6 +5,7 @@
 // Transformed filters are larger than the filters, and cannot give them back exactly, so each call makes them
 // anew.
 #include <atomic>
+#include <ranges>
 #include <utility>
 
 #include "kilnrt/cpu/convolution/convolution.h"
@@ -49,9 +50,12 @@ class WinogradOperation : public Operation {
     // Filters that do not stay in the cache are read once a block, so blocks must then be large.
     const int64_t most = inputs_ * shape_.out[1] <= 8192 ? 24 : std::clamp<int64_t>(16384 / inputs_, 24, 54);
     panels_ = divide_up(shape_.out[1], panel_);
-    blocks_ = divide_up(shape_.tiles, most);
-    if (blocks_ * shape_.out[1] % (threads_ * panel_) != 0)
-      blocks_ = std::min(round_up(blocks_, threads_), divide_up(shape_.tiles, 12));
+    // The threads go in rounds, and a task's filters cost about as much as a dozen tiles.
+    const int64_t fewest = divide_up(shape_.tiles, most);
+    blocks_ = std::ranges::min(
+        std::views::iota(fewest, std::min(fewest + threads_, shape_.tiles + 1)), {}, [&](int64_t blocks) {
+          return divide_up(blocks * panels_, threads_) * (divide_up(shape_.tiles, blocks) + 12);
+        });
     const int64_t tiles = divide_up(shape_.tiles, blocks_);
     reserve(needs.per_thread, output_.scratch_size());
     block_at_ = reserve(needs.per_thread, output_.block_size(2 * tiles));

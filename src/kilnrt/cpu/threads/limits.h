@@ -18,6 +18,7 @@ class Processors {
 
   void add(int processor) { CPU_SET(processor, &set_); }
   Processors without(int processor) const;
+  bool has(int processor) const { return CPU_ISSET(processor, &set_); }
   int count() const { return CPU_COUNT(&set_); }
   bool operator==(const Processors& other) const { return CPU_EQUAL(&set_, &other.set_); }
 

@@ -29,6 +29,7 @@ struct alignas(128) Seat {
   std::atomic<int> caller_processor = -1;
   int number = 0;
   pthread_t thread = {};
+  alignas(64) std::atomic<int> processor = -1;  // that it has to itself, while it is awake
 };
 
 namespace {
@@ -71,6 +72,7 @@ void wait_for_offer(Seat& seat, bool may_spin) {
   for (const int64_t end = read_clock() + yield_time; read_clock() < end; sched_yield()) {
     if (is_offered()) return;
   }
+  seat.processor = -1;
   seat.is_asleep = 1;
   if (!is_offered()) sleep_on(seat.is_asleep, 1);
   seat.is_asleep = 0;
@@ -212,10 +214,7 @@ void Team::serve(Seat& seat) {
       if (expected == Seat::dismissed) break;
       continue;
     }
-    // On the caller's processor it would only take turns with the caller.
-    if (const int processor = sched_getcpu();
-        !is_borrowed_ && processor == seat.caller_processor.load(std::memory_order_relaxed))
-      processors_.without(processor).confine(pthread_self());
+    if (!is_borrowed_) keep_apart(seat);
     fesetmode(&float_mode_);
     try {
       Worker worker(*this, seat.number);
@@ -226,6 +225,22 @@ void Team::serve(Seat& seat) {
     if (!may_spin) wake_one(seat.state);
   }
   team_served = nullptr;
+}
+
+// Linux often wakes several threads on one processor, where they would only take turns until it parts them.
+void Team::keep_apart(Seat& seat) {
+  const int processor = sched_getcpu(), callers = seat.caller_processor.load(std::memory_order_relaxed);
+  if (processor == seat.processor && processor != callers) return;
+  const Processors allowed = processors_.without(callers);
+  Processors unused = allowed;
+  seat.processor = processor;
+  for (int i = 1; i < threads_; ++i) {
+    if (i != seat.number) unused = unused.without(seats_[i]->processor);
+  }
+  if (unused.has(processor)) return;
+  seat.processor = -1;
+  if (unused != allowed) unused.confine(pthread_self());
+  allowed.confine(pthread_self());
 }
 
 // A quarter of what is left: few claims in all, and small ones at the end, where threads even out.

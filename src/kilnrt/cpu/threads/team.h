@@ -38,6 +38,7 @@ class Team {
  private:
   Seat& add_seat();
   void serve(Seat& seat);
+  void keep_apart(Seat& seat);
   bool steal(int thief);
   void wait_for(Seat& seat, bool interruptible);
 

@@ -38,7 +38,7 @@ std::vector<TensorMap> tensor_maps(const Gemm& p, const GemmTiling& t) {
     a.sizes.push_back(g.images);
   }
   if (t.direct > 0) {
-    // The columns of a span are 2 * pair + e for each lane of a quad, and arrive with the pair outermost.
+    // After the depth: the two columns of a pair, the lanes of a quad, the pairs of a run, and the spans.
     const int span = 4 * t.direct;
     return {a,
             {p.b.buffer,
