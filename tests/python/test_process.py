@@ -135,6 +135,8 @@ def test_calls_in_the_callers_cuda_graph():
 @pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="fills the GPU, so it runs only with -n 0")
 @pytest.mark.parametrize("is_pinned", [False, True], ids=["released", "lent"])
 def test_working_memory_comes_out_of_torchs_cache(is_pinned):
+    if is_pinned and "expandable_segments:True" in os.environ.get("PYTORCH_ALLOC_CONF", ""):
+        pytest.skip("an expandable segment gives back whatever part is free")
     model, fast = perceptron(64, 4096, 1 << 17)
     x = torch.randn(1 << 17, 64, device="cuda")
     want = model(x[:8])

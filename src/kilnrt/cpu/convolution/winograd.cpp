@@ -244,9 +244,13 @@ bool may_use_winograd(const Convolution& step) {
 }  // namespace
 
 bool add_winograd(Pipeline& pipeline, const Convolution& step, const Output& output) {
-  // With fewer tiles, reading the larger filters takes longer than the products that they save.
+  // With fewer tiles, reading the larger filters takes longer than the products that they save. Threads that
+  // share a panel each read them, so they need more.
   constexpr int64_t fewest_tiles = 16;
-  if (!may_use_winograd(step) || Geometry(step).tiles < fewest_tiles) return false;
+  if (!may_use_winograd(step)) return false;
+  const Geometry shape(step);
+  const int64_t blocks = divide_up(pipeline.threads, divide_up(shape.out[1], primitives().panel));
+  if (shape.tiles < fewest_tiles * std::min<int64_t>(blocks, 3)) return false;
   Panels filters(right_operand(filter_matrices(step, 1), false), pipeline);
   if (!filters.is_packed()) return false;
   pipeline.add(std::make_unique<WinogradOperation>(pipeline, step, std::move(filters), output));

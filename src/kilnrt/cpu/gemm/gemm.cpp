@@ -30,7 +30,8 @@ class GemmOperation : public Operation {
       return groups_ ? Task{listed[i / panels_], i % panels_ * simd_.panel} : task(i);
     };
     parallel_for(threads_, count, [&](int64_t i, int thread) {
-      run_task(context, context.scratch_of(thread), task_at(i), task_at(std::min(i + 1, count - 1)));
+      run_task(context, context.scratch_of(thread), task_at(i),
+               task_at(count > threads_ ? std::min(i + 1, count - 1) : i));
     });
   }
 
@@ -88,6 +89,7 @@ class GemmOperation : public Operation {
     };
     blocks_ = divide_up(strips, most);
     while (!is_even(blocks_) && strips >= 4 * (blocks_ + 1)) ++blocks_;
+    is_brief_ = threads_ > 1 && strips > 2 && batches * blocks_ * panels_ <= int64_t{2} * threads_;
   }
 
   Task task(int64_t number) const {
@@ -130,6 +132,7 @@ class GemmOperation : public Operation {
 
     Block block = {.a_pitch = gemm_.a_pitch};
     block.rows = task.rows;
+    block.rows_are_cold = is_brief_;
     block.columns = b_.columns_from(task.column);
     if (!gemm_.row_offsets.empty()) block.row_offsets = &gemm_.row_offsets[first];
     for (size_t i = 0; i < slices_.size(); ++i) {
@@ -169,6 +172,7 @@ class GemmOperation : public Operation {
   bool panel_major_ = false;
   // As a convolution's groups do, with few weights in all. A thread then takes every batch of its rows.
   bool batches_share_rows_ = false;
+  bool is_brief_ = false;   // a thread has only a task or two, whose operands are all new to its cache
   bool streams_a_ = false;  // the weights stay in the cache, so it is the rows that are fetched ahead
   int64_t block_at_ = 0, b_at_ = 0;  // in scratch memory
 };

@@ -39,19 +39,29 @@ void multiply_strip(const Block& block, int64_t first, Prefetch& prefetch) {
   const auto* b = static_cast<const float*>(block.b);
   const char* upcoming = prefetch.at;
   const int64_t advance = prefetch.step;
+  // The next strip's rows are mostly as far on as its first.
+  const bool fetches_rows = block.rows_are_cold && first + Rows < block.rows;
+  const int64_t ahead = !fetches_rows       ? 0
+                        : block.row_offsets ? block.row_offsets[first + Rows] - block.row_offsets[first]
+                                            : Rows * block.a_pitch;
+  const int64_t run = fetches_rows ? 16 : block.depth;
   for (int64_t tap = 0; tap < block.tap_count; ++tap) {
     const int64_t start = block.taps ? block.taps[tap] : 0;
-    for (int64_t k = start, end = start + block.depth; k < end; ++k, b += int64_t{Vectors} * lanes) {
-      Floats weights[Vectors];
-#pragma GCC unroll 4
-      for (int64_t j = 0; j < Vectors; ++j) weights[j] = load<Floats>(b + j * lanes);
-      __builtin_prefetch(upcoming, 0, 2);
-      upcoming += advance;
+    for (int64_t k = start, last = start + block.depth; k < last;) {
 #pragma GCC unroll 8
-      for (int i = 0; i < Rows; ++i) {
+      for (int i = 0; i < Rows; ++i) __builtin_prefetch(rows[i] + ahead + k, 0, 2);
+      for (const int64_t end = smaller(k + run, last); k < end; ++k, b += int64_t{Vectors} * lanes) {
+        Floats weights[Vectors];
 #pragma GCC unroll 4
-        for (int j = 0; j < Vectors; ++j)
-          sums[i][j] = multiply_add(splat<Floats>(rows[i][k]), weights[j], sums[i][j]);
+        for (int64_t j = 0; j < Vectors; ++j) weights[j] = load<Floats>(b + j * lanes);
+        __builtin_prefetch(upcoming, 0, 2);
+        upcoming += advance;
+#pragma GCC unroll 8
+        for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 4
+          for (int j = 0; j < Vectors; ++j)
+            sums[i][j] = multiply_add(splat<Floats>(rows[i][k]), weights[j], sums[i][j]);
+        }
       }
     }
   }

@@ -67,6 +67,7 @@ struct Block {
   // Memory to bring into the cache meanwhile: the weights that come next.
   const char* upcoming = nullptr;
   int64_t upcoming_size = 0;
+  bool rows_are_cold = false;  // so that each strip had better fetch those of the next
 };
 
 // One line of a depthwise convolution's result, for up to a panel of channels.
