@@ -61,6 +61,15 @@ def test_convolutions_hand_on_int8(device):
     assert distance(got, model(x)) < 0.05
 
 
+def test_a_large_window_on_few_channels_is_int8_from_the_cpu(device):
+    model, x = nn.Sequential(nn.Conv2d(3, 16, 7, 2, 3), nn.ReLU()).eval(), randn(2, 3, 21, 18)
+    program = kilnrt.quantized_program(model, [x], quantize="int8", calibration=[[x]])
+    assert torch.int8 in {weight.dtype for weight in program.state_dict.values()}
+    got = kilnrt.compile(program, device=device, require_full_compilation=True)(copies_on(device, x))
+    assert distance(got, program.module()(x)) < 1e-5
+    assert distance(got, model(x)) < 0.02
+
+
 def test_no_sums_are_stored_where_two_branches_meet():
     model, x = convolutional()[-2], randn(4, 16, 8, 8)
     fast = kilnrt.compile(model, [x], quantize="int8", calibration=[[x]])

@@ -27,7 +27,7 @@ _POOLS = {*_MAX_POOLS, aten.avg_pool2d, aten.adaptive_avg_pool2d}
 _TYPES = torch.float32, torch.float16, torch.bfloat16
 
 # Below these, quantising costs accuracy and gains nothing.
-_LEAST_SIDE, _LEAST_WEIGHTS, _LEAST_CHANNELS = 32, 4096, 16
+_LEAST_SIDE, _LEAST_WEIGHTS, _LEAST_CHANNELS, _LEAST_WINDOW = 32, 4096, 16, 128
 
 
 class Cache:
@@ -96,11 +96,10 @@ class Quantizer:
 
     def _is_large_convolution(self, node: Any) -> bool:
         weight = self._weight(node, 1) if _operator(node) in _CONVOLUTIONS else None
-        return (
-            weight is not None
-            and _arguments(node).get("groups", 1) == 1
-            and min(weight.shape[:2]) >= _LEAST_CHANNELS
-        )
+        if weight is None or _arguments(node).get("groups", 1) != 1 or len(weight) < _LEAST_CHANNELS:
+            return False
+        # A GPU's kernel takes the channels of one pixel at a time, and the CPU's a whole window.
+        return weight.size(1) >= _LEAST_CHANNELS or (weight.is_cpu and weight[0].numel() >= _LEAST_WINDOW)
 
     def _image_operands(self, convolutions: list[Any]) -> list[tuple[Any, int]]:
         """The inputs of the convolutions, and those of other layers that would else need a wide copy."""
