@@ -81,13 +81,13 @@ def compile(
                 marks.enter_context(
                     kept_in_float32(programs[name], examples[name], *float32, samples.get(name))
                 )
-            programs = quantized(programs, quantize, samples)
+            programs = quantized(programs, quantize, samples, device)
             return build_methods(programs, examples, device=device, **options)
 
         program, example = _export(model, inputs, kwarg_inputs, dynamic_shapes)
         real = example or (arguments_of(inputs, kwarg_inputs) if inputs is not None or kwarg_inputs else None)
         marks.enter_context(kept_in_float32(program, real, *float32, calibration))
-        program = quantized({"": program}, quantize, {"": calibration})[""]
+        program = quantized({"": program}, quantize, {"": calibration}, device)[""]
         try:
             rules.refuse_any(program)
             module = build_engine(program, device=device, examples=example, **options)
@@ -156,7 +156,7 @@ def quantized_program(model: Any, inputs: Any = None, **settings: Any) -> Any:
 def _quantized(program: Any, given: dict[str, Any]) -> Any:
     from .pytorch.quantization.schemes import quantized
 
-    return quantized({"": program}, given["quantize"], {"": given["calibration"]})[""]
+    return quantized({"": program}, given["quantize"], {"": given["calibration"]}, given["device"])[""]
 
 
 def explain(model: Any, inputs: Any = None, **settings: Any) -> Any:

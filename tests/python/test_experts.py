@@ -80,6 +80,46 @@ def test_a_gpu_reads_half_experts_in_place(groups, depth, columns, most, device)
         torch.testing.assert_close(fast(*copies_on(device, call)).cpu(), right, rtol=0, atol=0)
 
 
+class Routed(nn.Module):
+    """Layers of two products each. `wiring` gives the second one's input and ends.
+
+    The running sums keep each product's result out of the other's epilogue.
+    """
+
+    def __init__(self, wiring, layers=3):
+        super().__init__()
+        self.wiring = wiring
+        self.matrices = nn.ParameterList(numbers(torch.bfloat16, 5, 64, 64).mT for _ in range(2 * layers))
+        self.eval()
+
+    def forward(self, x):
+        for up, down in zip(self.matrices[::2], self.matrices[1::2], strict=True):
+            ends = (x[:, :5] > 0).sum(0).cumsum(0).clamp(max=len(x)).int()
+            hidden = grouped(x, up, ends).cumsum(0).clamp(-1, 1)
+            rows, ends = self.wiring(x, hidden, ends)
+            x = (grouped(rows, down, ends).cumsum(0) + hidden).clamp(-1, 1)
+        return x
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("wiring", "early"),
+    [
+        pytest.param(lambda x, hidden, ends: (hidden * hidden.flip(1), ends), 3, id="in_turn"),
+        pytest.param(lambda x, hidden, ends: (x, ends), 0, id="side_by_side"),
+        pytest.param(lambda x, hidden, ends: (hidden, ends // 2), 0, id="other_ends"),
+    ],
+)
+def test_only_a_product_that_follows_one_with_its_groups_starts_early(wiring, early, device):
+    model = Routed(wiring)
+    calls = [numbers(torch.bfloat16, 12, 64) for _ in range(8)]
+    want = [model(x) for x in calls]
+    fast = kilnrt.compile(model.to(torch_device(device)), copies_on(device, calls[:1]), device=device)
+    assert fast.describe("plan").count("with known groups") == early
+    for x, right in zip(calls, want, strict=True):
+        torch.testing.assert_close(fast(copies_on(device, x)).cpu(), right, rtol=0, atol=0)
+
+
 @pytest.mark.emulated
 @pytest.mark.parametrize("rows", [3, 40])
 def test_an_expert_with_nan_spoils_only_its_own_rows(rows, device):

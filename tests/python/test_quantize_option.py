@@ -70,6 +70,12 @@ def test_a_large_window_on_few_channels_is_int8_from_the_cpu(device):
     assert distance(got, model(x)) < 0.02
 
 
+def test_a_large_window_on_few_channels_stays_wide_for_a_gpu():
+    model, x = nn.Sequential(nn.Conv2d(3, 16, 7, 2, 3), nn.Conv2d(16, 16, 3)).eval(), randn(2, 3, 21, 18)
+    program = kilnrt.quantized_program(model, [x], quantize="int8", calibration=[[x]], device="cuda")
+    assert [weight.size(1) for weight in program.state_dict.values() if weight.dtype == torch.int8] == [16]
+
+
 def test_no_sums_are_stored_where_two_branches_meet():
     model, x = convolutional()[-2], randn(4, 16, 8, 8)
     fast = kilnrt.compile(model, [x], quantize="int8", calibration=[[x]])

@@ -114,8 +114,8 @@ std::vector<TensorView> sampler_inputs(const Step& step, int64_t rows, int64_t v
   return {packer.add(temperatures), packer.add(top_k), packer.add(top_p), packer.add(keys)};
 }
 
-Engine method_or(const Engine& engine, std::string_view name, std::string_view other) {
-  return engine.method(std::ranges::count(engine.method_names(), name) > 0 ? name : other);
+Engine method_or(const Engine& engine, std::string_view name, const Engine& other) {
+  return std::ranges::count(engine.method_names(), name) > 0 ? engine.method(name) : other;
 }
 
 }  // namespace
@@ -125,12 +125,13 @@ Runner::Runner(const Engine& engine, Settings settings)
       backend_(engine.backend()),
       runs_behind_(!engine.options().device.is_cpu()),
       step_(engine.method("step")),
-      decode_(method_or(engine, "decode", "step")),
+      decode_(method_or(engine, "decode", step_)),
+      decode_one_(method_or(engine, "decode_one", decode_)),
       encode_(engine.method(settings_.has_encoder() ? "encode" : "step")),
       greedy_(engine.method("greedy")),
       sample_(engine.method("sample")),
-      sample_top_k_(method_or(engine, "sample_top_k", "sample_sorted")),
-      sample_sorted_(engine.method("sample_sorted")) {
+      sample_sorted_(engine.method("sample_sorted")),
+      sample_top_k_(method_or(engine, "sample_top_k", sample_sorted_)) {
   const std::shared_ptr<const Network> network = step_.held_model()->network;
   require<FormatError>(!network->outputs.empty(), "the generator's step gives no logits");
   for (const Value input : network->inputs()) {
@@ -226,7 +227,9 @@ void Runner::launch(const Step& step) {
     inputs.push_back(table_of(&Row::source_pages, settings_.max_source_length));
   }
   backend_.copy(inputs_.get(), flight.inputs.get(), packer.size, nullptr);
-  run_on_cache(decodes ? decode_ : step_, std::move(inputs));
+  if (getenv("K_NOONE"))
+    run_on_cache(decodes ? decode_ : step_, std::move(inputs));
+    run_on_cache(!decodes ? step_ : rows == 1 ? decode_one_ : decode_, std::move(inputs));
 
   const std::array shape = {rows, settings_.vocabulary};
   inputs = {{{logits_.get()}, logits_dtype_, shape}};

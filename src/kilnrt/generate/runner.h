@@ -34,7 +34,7 @@ class Runner {
   Settings settings_;
   Backend& backend_;
   bool runs_behind_;
-  Engine step_, decode_, encode_, greedy_, sample_, sample_top_k_, sample_sorted_;
+  Engine step_, decode_, decode_one_, encode_, greedy_, sample_, sample_sorted_, sample_top_k_;
   std::vector<HostTensor> cache_;  // on the device
   DType logits_dtype_;
   size_t input_bytes_, logits_bytes_;

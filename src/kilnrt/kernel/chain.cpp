@@ -21,13 +21,13 @@ constexpr int64_t least_slices = 256, least_points_a_slice = 2048;
 constexpr int64_t most_link_cost = 128 << 10, most_chain_cost = 512 << 10;
 constexpr int64_t longest_row = 256;  // of a scan or a sort
 
-int64_t count_over(const Shape& axes) { return count_of(extents_of(axes)).value(); }
-int64_t points_of(const Kernel& kernel) { return count_over(kernel.axes) * count_over(kernel.row); }
+int64_t all_points(const Kernel& kernel) { return (points_of(kernel.axes) * points_of(kernel.row)).value(); }
 
 // One thread goes through a loop, and the threads of a row that lies across memory would each read a line.
 bool suits_a_group(const Kernel& kernel) {
-  return points_of(kernel) > 0 && (count_over(kernel.row) == 1 || lies_along_row(kernel)) &&
-         std::ranges::all_of(kernel.nodes, [](const Node& node) { return count_over(node.axes) <= 64; });
+  return all_points(kernel) > 0 && (points_of(kernel.row) == 1 || lies_along_row(kernel)) &&
+         std::ranges::all_of(kernel.nodes,
+                             [](const Node& node) { return points_of(node.axes).value() <= 64; });
 }
 
 // Nothing for a step that is too large for one group of threads.
@@ -44,16 +44,16 @@ std::optional<int64_t> cost_of(const Step& step) {
                                                                 : std::nullopt;
   }
   const auto* kernel = std::get_if<Kernel>(&step.work);
-  if (!kernel || points_of(*kernel) > most_link_cost || !suits_a_group(*kernel)) return std::nullopt;
+  if (!kernel || all_points(*kernel) > most_link_cost || !suits_a_group(*kernel)) return std::nullopt;
   const std::vector<Shape> free = free_axes(*kernel);
   for (size_t id = 0; id < free.size(); ++id) {
     const Node& node = kernel->nodes[id];
     const bool is_scattered =
         node.kind == Node::Kind::load &&
         std::ranges::none_of(free[id], [&](auto& axis) { return rough_stride(node.index, axis) == 1; });
-    cost += count_over(free[id]) * (is_scattered ? 16 : 1);
+    cost += points_of(free[id]).value() * (is_scattered ? 16 : 1);
   }
-  cost += points_of(*kernel) * std::ssize(kernel->stores);
+  cost += all_points(*kernel) * std::ssize(kernel->stores);
   return cost <= most_link_cost ? std::optional(cost) : std::nullopt;
 }
 
@@ -166,7 +166,7 @@ class Chaining {
     int64_t most = 0;
     for (const Link& link : chain.links) {
       if (shares_lines(*code_of(link.step), chain.locals)) return false;
-      most = std::max(most, points_of(*code_of(link.step)));
+      most = std::max(most, all_points(*code_of(link.step)));
     }
     return most >= least_points_a_slice * chain.slices;
   }

@@ -180,7 +180,7 @@ NodeId Elements::concatenated(Value x, const Shape& index, NodeId mask) {
 NodeId Elements::fold(Fn fn, NodeId body, Shape axes) {
   std::erase(axes, 0);
   const DType dtype = arithmetic_type(code[body].dtype);
-  if (count_of(extents_of(axes)) == 0) return code.literal(identity_of(fn, code[body].dtype), dtype);
+  if (points_of(axes) == 0) return code.literal(identity_of(fn, code[body].dtype), dtype);
   return axes.empty() ? code.cast(body, dtype) : code.fold(fn, body, std::move(axes));
 }
 

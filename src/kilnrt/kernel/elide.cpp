@@ -21,9 +21,7 @@ std::optional<Copy> as_copy(const Step* step, const std::vector<Buffer>& buffers
   const Store& store = kernel->stores[0];
   if (load.kind != Node::Kind::load || load.index != store.index) return std::nullopt;
   const auto axes = dense_axes(store.index, *kernel);
-  const auto is_whole = [&](BufferId id) {
-    return count_of(buffers[id].type.shape) == count_of(extents_of(*axes));
-  };
+  const auto is_whole = [&](BufferId id) { return count_of(buffers[id].type.shape) == points_of(*axes); };
   if (!axes || !is_whole(load.buffer) || !is_whole(store.buffer) || overwrites(*step)) return std::nullopt;
   return Copy{load.buffer, store.buffer};
 }
@@ -51,8 +49,7 @@ std::optional<View> destination_of(const View& view, const Kernel& copy) {
   if (copy.nodes.size() != 1 || copy.stores.size() != 1 || copy.nodes[0].mask != none) return std::nullopt;
   const auto axes = dense_axes(copy.nodes[0].index, copy);
   const Expr count = count_of(view.sizes);
-  if (!axes || count_of(extents_of(*axes)) != count || count_of(extents_of(copy.axes)) != count)
-    return std::nullopt;
+  if (!axes || points_of(*axes) != count || points_of(copy.axes) != count) return std::nullopt;
   const Shape index = index_over(view.sizes);
   const Shape point = unflatten(dot(index, view.strides), extents_of(*axes));
   ExprMap<Expr> replacements;

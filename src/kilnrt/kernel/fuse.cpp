@@ -138,7 +138,7 @@ class Fusion {
       const std::set<int> writers = timeline_.writers(whole);
       if (buffers_[whole].role != Buffer::Role::temporary || writers.size() < 2 ||
           timeline_.readers(whole).size() != 1 ||
-          count_of(buffers_[whole].type.shape) != count_of(extents_of(code_of(*second)->axes)) ||
+          count_of(buffers_[whole].type.shape) != points_of(code_of(*second)->axes) ||
           !timeline_.same_block(*writers.begin(), time) ||
           !timeline_.is_independent(time, *writers.begin() - 1, time, whole))
         continue;

@@ -31,7 +31,7 @@ Shape coalesce_axes(const Kernel& kernel, const Shape& axes, ExprMap<Expr>& repl
   }
   Shape joined;
   for (const Shape& run : runs) {
-    joined.push_back(run.size() == 1 ? run[0] : Expr::variable(count_of(extents_of(run))));
+    joined.push_back(run.size() == 1 ? run[0] : Expr::variable(points_of(run)));
     if (run.size() == 1) continue;
     // The indices are linear in the run, so its innermost axis can stand for all of it.
     for (const Expr& axis : run) replacements[axis] = axis == run.back() ? joined.back() : 0;
@@ -45,6 +45,10 @@ Shape extents_of(const Shape& axes) {
   Shape extents;
   for (const Expr& axis : axes) extents.push_back(axis.extent());
   return extents;
+}
+
+bool has_kind(const Kernel& kernel, Node::Kind kind) {
+  return std::ranges::find(kernel.nodes, kind, &Node::kind) != kernel.nodes.end();
 }
 
 std::vector<NodeId> operands_of(const Kernel& kernel, NodeId id) {

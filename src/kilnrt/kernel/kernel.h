@@ -76,6 +76,9 @@ struct Kernel {
 };
 
 Shape extents_of(const Shape& axes);
+inline Expr points_of(const Shape& axes) { return count_of(extents_of(axes)); }
+
+bool has_kind(const Kernel& kernel, Node::Kind kind);
 
 // The nodes that `id` needs: its args, its mask and the lets in its index.
 std::vector<NodeId> operands_of(const Kernel& kernel, NodeId id);

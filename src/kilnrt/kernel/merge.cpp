@@ -11,7 +11,11 @@ constexpr size_t most_nodes = 400;
 constexpr size_t most_stores = 12;
 
 bool contains(const Shape& axes, const Expr& axis) { return std::ranges::find(axes, axis) != axes.end(); }
-Expr points_of(const Shape& axes) { return count_of(extents_of(axes)); }
+
+bool fit_together(const Kernel& first, const Kernel& second) {
+  return first.nodes.size() + second.nodes.size() <= most_nodes &&
+         first.stores.size() + second.stores.size() <= most_stores;
+}
 
 // The kernel's axes that have more than one point and are not among `used`.
 Shape other_axes(const Kernel& kernel, const Shape& used) {
@@ -101,10 +105,6 @@ std::optional<Expr> even_division(const Expr& e, const Shape& axes) {
   return std::nullopt;
 }
 
-bool has_loop(const Kernel& kernel) {
-  return std::ranges::find(kernel.nodes, Node::Kind::loop, &Node::kind) != kernel.nodes.end();
-}
-
 }  // namespace
 
 std::optional<Kernel> without_divisions(Kernel kernel, BufferId buffer) {
@@ -130,8 +130,7 @@ std::optional<Kernel> without_divisions(Kernel kernel, BufferId buffer) {
 
 std::optional<Kernel> merge_into_part(const Kernel& first, const Kernel& second, BufferId whole) {
   const auto store = std::ranges::find(first.stores, whole, &Store::buffer);
-  if (first.nodes.size() + second.nodes.size() > most_nodes ||
-      first.stores.size() + second.stores.size() > most_stores || !second.row.empty() ||
+  if (!fit_together(first, second) || !second.row.empty() ||
       std::ranges::count(first.stores, whole, &Store::buffer) != 1 || !is_per_element(first, *store))
     return std::nullopt;
   for (const Node& load : second.nodes) {
@@ -162,9 +161,8 @@ std::optional<Shape> dense_axes(const Expr& index, const Kernel& kernel) {
 }
 
 std::optional<Kernel> merge(const Kernel& first, const Kernel& second, bool keep_axes, bool is_memory_bound) {
-  if (first.nodes.size() + second.nodes.size() > most_nodes) return std::nullopt;
-  if (first.stores.size() + second.stores.size() > most_stores) return std::nullopt;
-  if (keep_axes && (!second.row.empty() || has_loop(second))) return std::nullopt;
+  if (!fit_together(first, second)) return std::nullopt;
+  if (keep_axes && (!second.row.empty() || has_kind(second, Node::Kind::loop))) return std::nullopt;
 
   // What `first` stores is the best guide to the pairing; failing that, what both load.
   std::vector<std::pair<BufferId, Expr>> touched;

@@ -33,10 +33,6 @@ bool stays_in_row(const Emitter& code, const Expr& position, NodeId mask, const 
   return true;
 }
 
-bool has_kind(const Kernel& kernel, Kind kind) {
-  return std::ranges::find(kernel.nodes, kind, &Node::kind) != kernel.nodes.end();
-}
-
 }  // namespace
 
 NodeId neighbour_in_row(Emitter& code, const Shape& row, const Store& store, const Node& load) {
@@ -79,7 +75,7 @@ std::optional<Kernel> sink_rows(const Kernel& first, const Kernel& second) {
   const Expr& column = second.axes.back();
   const Shape outer(second.axes.begin(), second.axes.end() - 1);
   if (source.row.size() != 1 || source.row[0].extent() != column.extent() ||
-      !provably_at_most(2 * count_of(extents_of(outer)), 3 * count_of(extents_of(source.axes))))
+      !provably_at_most(2 * points_of(outer), 3 * points_of(source.axes)))
     return std::nullopt;
   if (std::ranges::any_of(second.stores,
                           [&](const Store& store) { return !depends_on(store.index, column); }))

@@ -210,7 +210,8 @@ std::ostream& operator<<(std::ostream& out, const Step& step) {
     return out << "  }\n";
   }
   if (!std::holds_alternative<Kernel>(step.work)) {
-    out << kind_of(step) << '\n';
+    const auto* matmul = std::get_if<Matmul>(&step.work);
+    out << kind_of(step) << (matmul && matmul->repeats_groups ? " with known groups\n" : "\n");
     visit_operands(step, [&](const View& view, Effect effect) {
       out << (effect == Effect::write ? "    to b" : "    from b") << view.buffer << " + " << view.offset
           << ": " << view.dtype << view.sizes << " by " << view.strides << '\n';

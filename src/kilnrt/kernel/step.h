@@ -67,6 +67,8 @@ struct Matmul {
 
   // A GroupedMatmul (Target::multiplies_groups): its dense ends. `b` then has rank 3, and the others rank 2.
   std::optional<View> group_ends = {};
+  // It depends on an earlier product that has read the same ends, so they are final before its other inputs.
+  bool repeats_groups = false;
 
   bool fast_accumulation = false;  // as in op::Matmul
 

@@ -7,6 +7,7 @@
 #include "kilnrt/kernel/chain.h"
 #include "kilnrt/kernel/expand.h"
 #include "kilnrt/kernel/fuse.h"
+#include "kilnrt/kernel/groups.h"
 #include "kilnrt/kernel/narrow.h"
 #include "kilnrt/kernel/recognize.h"
 
@@ -65,6 +66,7 @@ Plan plan_expanded(const Network& network, const kernel::Target& target) {
   std::vector<Stage> stages;
   for (kernel::Block& block : lowered.blocks) {
     std::ranges::for_each(block.steps, verify_kernels);
+    mark_repeated_groups(block.steps);
     if (!block.steps.empty()) stages.emplace_back(stage::Segment{std::move(block.steps)});
     if (!block.ending) continue;
     const std::vector<BufferId>& in = block.operands;

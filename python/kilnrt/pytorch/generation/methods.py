@@ -229,11 +229,16 @@ def _export_step(step: Step, cache: list[Any], wishes: Wishes, widths: list[int]
     )
 
 
-def decode_method(step: Any) -> Any:
+def decode_methods(step: Any, device: str) -> dict[str, Any]:
     """The step for one token of each sequence. It reads the pages in place, and saves small kernels."""
     inputs = {node.name: node.meta["val"] for node in step.graph.find_nodes(op="placeholder")}
     count, longest, rows = (sympy.sympify(inputs[name].shape[0]) for name in ("tokens", "longest", "ends"))
-    return with_sizes(step, {count: rows, longest: sympy.Integer(1)})
+    one = sympy.Integer(1)
+    methods = {"decode": with_sizes(step, {count: rows, longest: one})}
+    # A lone stream waits for each launch on a GPU, and with fixed sizes small kernels can share one.
+    if rows != one and device != "cpu":
+        methods["decode_one"] = with_sizes(step, dict.fromkeys((count, longest, rows), one))
+    return methods
 
 
 def _export_encoder(encode: Encode, source: Source, cache: list[Any]) -> Any:
@@ -280,7 +285,7 @@ def export_all(model: Any, wishes: Wishes) -> dict[str, Any]:
         program.example_inputs = None
     del cache
     torch.cuda.empty_cache()
-    programs = quantized(programs, wishes.quantize, {"step": steps})
+    programs = quantized(programs, wishes.quantize, {"step": steps}, wishes.device)
 
     logits = programs["step"].graph.output_node().args[0][-1].meta["val"]
     numbers = [PAGE_SIZE, pages, max_length, wishes.max_batch, wishes.chunk_size, vocabulary, SMALL_TOP_K]

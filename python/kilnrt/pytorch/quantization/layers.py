@@ -52,8 +52,9 @@ def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 class Quantizer:
-    def __init__(self, program: Any, scheme: str, cache: Cache) -> None:
-        self._editor, self._scheme, self._cache = Editor(program), scheme, cache
+    def __init__(self, program: Any, scheme: str, cache: Cache, device: Any) -> None:
+        """`device` is where the engine is to run, or None for where the weights are."""
+        self._editor, self._scheme, self._cache, self._device = Editor(program), scheme, cache, device
         self._nodes: list[Any] = list(self._editor.graph.nodes)
         self._parts: dict[tuple[Any, ...], list[Node]] = {}
         self._factors: dict[int, Node] = {}
@@ -99,7 +100,8 @@ class Quantizer:
         if weight is None or _arguments(node).get("groups", 1) != 1 or len(weight) < _LEAST_CHANNELS:
             return False
         # A GPU's kernel takes the channels of one pixel at a time, and the CPU's a whole window.
-        return weight.size(1) >= _LEAST_CHANNELS or (weight.is_cpu and weight[0].numel() >= _LEAST_WINDOW)
+        on_cpu = weight.is_cpu if self._device is None else str(self._device) == "cpu"
+        return weight.size(1) >= _LEAST_CHANNELS or (on_cpu and weight[0].numel() >= _LEAST_WINDOW)
 
     def _image_operands(self, convolutions: list[Any]) -> list[tuple[Any, int]]:
         """The inputs of the convolutions, and those of other layers that would else need a wide copy."""

@@ -13,7 +13,10 @@ TOLERANCES = {"fp8": 0.1, "int8": 0.05, "int4": 0.25}
 
 
 def quantized(
-    programs: Mapping[str, Any], scheme: str | None, calibrations: Mapping[str, Iterable[Any] | None]
+    programs: Mapping[str, Any],
+    scheme: str | None,
+    calibrations: Mapping[str, Iterable[Any] | None],
+    device: Any,
 ) -> dict[str, Any]:
     """Programs on plain tensors, quantised if there is a scheme. They share the weights that these do."""
     programs = {name: with_plain_weights(program) for name, program in programs.items()}
@@ -30,7 +33,7 @@ def quantized(
     for name in sorted(programs, key=lambda name: calibrations.get(name) is None):
         if (calibration := calibrations.get(name)) is not None and not (calibration := list(calibration)):
             raise InputError("calibration is empty: give the arguments of one call at least")
-        quantizer = Quantizer(programs[name], scheme, cache)
+        quantizer = Quantizer(programs[name], scheme, cache, device)
         results[name] = quantizer.run(calibration)
         count += quantizer.count
     if count == 0:

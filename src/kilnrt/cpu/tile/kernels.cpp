@@ -9,7 +9,7 @@ bool is_dynamic(const Expr& variable) { return !variable.extent().is_constant();
 
 // The points of the kernel for each position along `axis`.
 Expr points_beside(const Kernel& kernel, const Expr& axis) {
-  Expr points = count_of(kernel::extents_of(kernel.row));
+  Expr points = kernel::points_of(kernel.row);
   for (const Expr& other : kernel.axes) points = points * (other == axis ? 1 : other.extent());
   return points;
 }
@@ -17,7 +17,7 @@ Expr points_beside(const Kernel& kernel, const Expr& axis) {
 }  // namespace
 
 std::unique_ptr<Operation> make_kernel(const Kernel& given, int threads) {
-  if (count_of(kernel::extents_of(given.axes)) == 0) return nullptr;
+  if (kernel::points_of(given.axes) == 0) return nullptr;
   const Kernel kernel = split_divided_axes(coalesce(given));
   const Dependence axes(kernel);
   const Tiling tiling = choose_tiling(kernel, axes);

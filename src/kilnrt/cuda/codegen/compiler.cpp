@@ -19,9 +19,7 @@ namespace {
 #define KILNRT_NVRTC(name, ...) \
   require(KILNRT_FUNCTION(nvrtc, name)(__VA_ARGS__) == NVRTC_SUCCESS, "NVRTC's " #name " failed")
 
-std::string prelude() {
-  return str(device_file("intrinsics"), device_file("prelude"), device_file("shortcuts"));
-}
+std::string prelude() { return prelude_for("intrinsics"); }
 
 std::vector<std::string> options_for(const Gpu& gpu) {
   // Hopper's own instructions need the "a" variant. "compute" gives PTX, which the driver compiles further.

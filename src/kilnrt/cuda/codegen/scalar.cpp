@@ -197,7 +197,7 @@ void ScalarWriter::write_loop(NodeId id) {
     hoist(node.args[0], left);
     if (left.empty())
       return for_lanes(is_wide(id), total + " = " + fold_text(node.fn, total, values_[node.args[0]]));
-    const bool is_short = provably_at_most(count_of(kernel::extents_of(left)), 36);
+    const bool is_short = provably_at_most(kernel::points_of(left), 36);
     if (is_short && is_static(kernel::extents_of(left))) unrolled_.push_back(left[0]);
     const std::string limit = source_.index(left[0].extent());
     const std::string& x = source_.name(left[0]);

@@ -21,6 +21,10 @@ std::string_view device_file(std::string_view name) {
   return files.at(name);
 }
 
+std::string prelude_for(std::string_view machine) {
+  return str(device_file(machine), device_file("prelude"), device_file("shortcuts"));
+}
+
 const char* stored_type(DType dtype) {
   static const std::map<DType, const char*> types = {{DType::boolean, "bool"},
                                                      {DType::u8, "unsigned char"},

@@ -10,6 +10,8 @@ namespace kilnrt::cuda {
 
 // A file of device code, by its name without ".cuh".
 std::string_view device_file(std::string_view name);
+// What comes before every kernel. `machine` is the file that stands for the hardware.
+std::string prelude_for(std::string_view machine);
 
 // The C types that hold a value in memory and in a register.
 const char* stored_type(DType dtype);

@@ -82,10 +82,7 @@ class HostKernels {
         text += wrap(*launch, name);
     }
     if (fresh.empty()) return;
-    void* library = libraries_
-                        .emplace_back(compile_for_host(str(device_file("emulation"), device_file("prelude"),
-                                                           device_file("shortcuts"), text)))
-                        .get();
+    void* library = libraries_.emplace_back(compile_for_host(prelude_for("emulation") + text)).get();
     for (const auto& [source, name] : fresh)
       kernels_[source] = reinterpret_cast<HostKernel>(dlsym(library, name.c_str()));
   }

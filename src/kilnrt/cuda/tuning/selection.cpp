@@ -95,7 +95,7 @@ Expr result_count(const kernel::Step& step) {
 
 Shape extents_of(const kernel::Step& step) {
   if (const auto* loops = std::get_if<kernel::Kernel>(&step.work))
-    return {result_count(step), count_of(kernel::extents_of(loops->row))};
+    return {result_count(step), kernel::points_of(loops->row)};
   if (const auto* matmul = std::get_if<kernel::Matmul>(&step.work)) {
     const Shape& a = matmul->a.sizes;
     return {count_of({a.begin(), a.end() - 2}), a[a.size() - 2], matmul->b.sizes.back(), a.back()};

@@ -140,8 +140,8 @@ Launch write(const kernel::Step& step, const Tiling& t, const Setting& setting) 
       {"STAGES", stages},
       {"WIDTH", width},
       {"RESIDENTS", t.residents()},
-      {"CONSTANT_WEIGHTS",
-       !m.group_ends &&
+      {"READS_AHEAD",
+       (!m.group_ends || m.repeats_groups) &&
            std::ranges::all_of(std::array{std::optional(m.b), m.scale, m.zero, m.offset}, is_constant)}};
   for (const auto& [macro, value] : values) source.define(macro, value);
   source.define("INPUT", source.address(m.a));

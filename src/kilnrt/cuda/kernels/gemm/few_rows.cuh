@@ -207,8 +207,9 @@ KERNEL(kilnrt_few_rows, THREADS, 2 * RESIDENTS) {
   SIZED_AT_LAUNCH(Stage, rings);
   SHARED Pool pools[WARPS];
   Stage* const ring = rings + threadIdx.x / 32 * STAGES;
-  // Constant weights do not depend on the kernel before, so the ring fills while it finishes.
-  if (!CONSTANT_WEIGHTS) wait_for_inputs();
+  // Constant weights do not depend on the kernel before, so the ring fills while it finishes. Groups are
+  // known by then if an earlier product had the same: that one let nothing start until it had them.
+  if (!READS_AHEAD) wait_for_inputs();
   const Tiles tiles(p);
   Reader reader;
   reader.open(p, tiles, tiles.first);
@@ -216,7 +217,7 @@ KERNEL(kilnrt_few_rows, THREADS, 2 * RESIDENTS) {
   for (int i = 0; i < STAGES; ++i) reader.copy(p, tiles, ring[i]);
   // What follows may start once all the weights are on their way.
   if (reader.number >= tiles.end) let_next_kernel_start();
-  if (CONSTANT_WEIGHTS) wait_for_inputs();
+  if (READS_AHEAD) wait_for_inputs();
   constexpr bool HOLDS_BOTH = sizeof(Inputs) <= 64;
   Inputs inputs[2] = {};
   int slot = 0;

@@ -18,6 +18,12 @@ struct Band {
   unsigned row : 16, rows : 6, matrix : 10;
 };
 
+// Until the kernel has waited, the L1 cache may hold what was there before.
+template <typename T>
+DEVICE i64 fresh(const T& value) {
+  return READS_AHEAD ? *(const volatile T*)&value : value;
+}
+
 struct Tiles {
   int first, end;  // of this block
   int tallest;
@@ -36,7 +42,7 @@ struct Tiles {
         const int group = threadIdx.x * OWN + i - 1;
         ends[i] = group < 0           ? 0
                   : group >= MATRICES ? (int)ROWS
-                                      : fn_min<i64>(fn_max<i64>(ENDS[group], 0), ROWS);
+                                      : fn_min<i64>(fn_max<i64>(fresh(ENDS[group]), 0), ROWS);
         if (i > 0) own += (max(ends[i] - ends[i - 1], 0) + TILE_M - 1) / TILE_M;
         if (i > 0) most = max(most, ends[i] - ends[i - 1]);
       }

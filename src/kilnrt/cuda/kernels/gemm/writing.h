@@ -11,8 +11,8 @@ struct Tiles {
   int pair = 1;
   int slide = 1;
   int direct = 0;  // the width of the epilogue, if it is gemm_direct.cuh's
-  bool keeps_columns =
-      false;  // whether tiles that are a multiple of a row of them apart must share their columns
+  // Whether tiles must share their columns if they are a whole number of rows of tiles apart.
+  bool keeps_columns = false;
 };
 
 // The places at the end of each line that are no rows of the result.

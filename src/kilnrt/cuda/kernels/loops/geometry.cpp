@@ -12,14 +12,8 @@ using kernel::Kernel;
 using kernel::Node;
 using Kind = Node::Kind;
 
-int64_t points(const Shape& axes, const Setting& setting) {
-  return setting(count_of(kernel::extents_of(axes)));
-}
 int power_of_two(int64_t at_least, int most) {
   return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(at_least, 1, most)));
-}
-bool has(const Kernel& kernel, Kind kind) {
-  return std::ranges::find(kernel.nodes, kind, &Node::kind) != kernel.nodes.end();
 }
 
 // Enough lanes to move 16 bytes of the narrowest type that is contiguous along `axis`, up to eight.
@@ -45,8 +39,8 @@ Geometry geometry_for(const Kernel& kernel, int64_t busy, const Setting& setting
   Geometry g{.along_row = lies_along_row(kernel)};
   const Shape& laned = g.along_row ? kernel.row : kernel.axes;
   g.width = laned.empty() ? 1 : widest_run(kernel, laned.back());
-  const int64_t rows = points(kernel.axes, setting);
-  const int64_t length = points(kernel.row, setting);
+  const int64_t rows = setting(kernel::points_of(kernel.axes));
+  const int64_t length = setting(kernel::points_of(kernel.row));
   if (g.along_row) {
     const int64_t runs = length / g.width;
     const int64_t runs_each = std::clamp<int64_t>(rows * runs / busy, 1, 4);
@@ -54,7 +48,7 @@ Geometry geometry_for(const Kernel& kernel, int64_t busy, const Setting& setting
     g.threads = std::max(g.parts, rows * g.parts > busy ? 128 : 64);
     return g;
   }
-  const bool is_long = has(kernel, Kind::loop) || kernel.nodes.size() > 24;
+  const bool is_long = has_kind(kernel, Kind::loop) || kernel.nodes.size() > 24;
   while (g.width > 2 && (is_long || length > 1) && rows * std::min<int64_t>(length, 32) / g.width < busy)
     g.width /= 2;
   if (length > 1) {
@@ -68,7 +62,8 @@ Geometry geometry_for(const Kernel& kernel, int64_t busy, const Setting& setting
 }  // namespace
 
 bool is_large(const Kernel& kernel, const Setting& setting) {
-  return setting.wants_all || points(kernel.axes, setting) * points(kernel.row, setting) >= 1 << 20;
+  return setting.wants_all ||
+         setting(kernel::points_of(kernel.axes)) * setting(kernel::points_of(kernel.row)) >= 1 << 20;
 }
 
 Geometry choose_geometry(const Kernel& kernel, const Setting& setting) {
@@ -84,8 +79,9 @@ std::vector<Geometry> geometries_for(const Kernel& kernel, const Setting& settin
            stride_of(node.index, kernel.axes.back()) != 1;
   };
   const bool width_is_open =
-      kernel.row.empty() && (has(kernel, Kind::loop) || std::ranges::any_of(kernel.nodes, is_strided));
-  for (int width = guess.width / 2; width >= (has(kernel, Kind::loop) ? 1 : 4) && width_is_open; width /= 2)
+      kernel.row.empty() && (has_kind(kernel, Kind::loop) || std::ranges::any_of(kernel.nodes, is_strided));
+  for (int width = guess.width / 2; width >= (has_kind(kernel, Kind::loop) ? 1 : 4) && width_is_open;
+       width /= 2)
     geometries.push_back({width, 1, guess.threads});
   // With all of a short axis in one thread, divisions of its index are done by the compiler.
   for (const int width : {16, 32}) {
@@ -107,12 +103,12 @@ Geometry geometry_in_block(const Kernel& kernel, int threads, const Setting& set
 }
 
 int64_t threads_wanted(const Kernel& kernel, const Geometry& g, const Setting& setting) {
-  return points(kernel.axes, setting) / (g.along_row ? 1 : g.width) * g.parts;
+  return setting(kernel::points_of(kernel.axes)) / (g.along_row ? 1 : g.width) * g.parts;
 }
 
 int64_t kept_rounds(const Kernel& kernel, const Geometry& g, const Setting& setting) {
   const int64_t each_round = int64_t{g.parts} * (g.along_row ? g.width : 1);
-  int64_t rounds = (points(kernel.row, setting) + each_round - 1) / each_round;
+  int64_t rounds = (setting(kernel::points_of(kernel.row)) + each_round - 1) / each_round;
   if (!is_static(kernel::extents_of(kernel.row))) rounds = power_of_two(rounds, 1 << 20);
   return rounds * g.width <= 32 ? rounds : 0;
 }

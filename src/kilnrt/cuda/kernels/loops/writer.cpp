@@ -15,7 +15,7 @@ using Kind = Node::Kind;
 
 // Gives `axes` the index of the point at flat `position`.
 void unflatten_into(Source& source, const std::string& position, const Shape& axes) {
-  const Expr flat = Expr::variable(count_of(kernel::extents_of(axes)));
+  const Expr flat = Expr::variable(kernel::points_of(axes));
   source.rename(flat, position);
   const Shape index = unflatten(flat, kernel::extents_of(axes));
   for (size_t i = 0; i < axes.size(); ++i) {
@@ -33,11 +33,10 @@ class LoopWriter {
     std::erase(axes_, lane_);
     std::erase(row_, lane_);
     rounds_ = kept_rounds(kernel, g_, source.setting());
-    keeps_row_ =
-        rounds_ > 0 && source_.assume(less(count_of(kernel::extents_of(row_)), rounds_ * g_.parts + 1));
+    keeps_row_ = rounds_ > 0 && source_.assume(less(kernel::points_of(row_), rounds_ * g_.parts + 1));
   }
 
-  Expr count() const { return count_of(kernel::extents_of(axes_)); }
+  Expr count() const { return kernel::points_of(axes_); }
 
   void write(const std::string& first, const std::string& thread, const char* leave) {
     const int groups = g_.threads / g_.parts;
@@ -138,7 +137,7 @@ class LoopWriter {
 
   void write_pass(const std::vector<NodeId>& roots, const std::function<void()>& use) {
     for (const NodeId root : roots) code_.hoist(root, code_.kernel().row);
-    const Expr length = count_of(kernel::extents_of(row_));
+    const Expr length = kernel::points_of(row_);
     const std::string limit = source_.index(length);
     std::string loop = str("#pragma unroll 4\nfor (I at = part; at < ", limit, "; at += ", g_.parts, ")");
     // With a known count and no test, the loads of several rounds start together.
