@@ -19,7 +19,7 @@ from tiny_generators import expected, prompts_of, tiny
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow_on_gpu]
 
-VOCABULARY = 2100  # enough for a small top_k to have a method of its own
+VOCABULARY = 2100  # several blocks of each kind that sampling cuts it into
 POISON = 2099  # its embedding is NaN, so it is also the stop token
 
 

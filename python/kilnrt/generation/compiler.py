@@ -43,5 +43,4 @@ def compile_generator(
     except ExportError as error:
         # Its last line is advice for compile's arguments.
         decoder.refuse(model, str(error).rpartition("\n")[0])
-    programs |= methods.decode_methods(programs["step"], wishes.device)
     return Generator(compiler.compile(programs, device=device, precision=precision, **settings).engine)

@@ -114,24 +114,25 @@ std::vector<TensorView> sampler_inputs(const Step& step, int64_t rows, int64_t v
   return {packer.add(temperatures), packer.add(top_k), packer.add(top_p), packer.add(keys)};
 }
 
-Engine method_or(const Engine& engine, std::string_view name, const Engine& other) {
-  return std::ranges::count(engine.method_names(), name) > 0 ? engine.method(name) : other;
-}
-
 }  // namespace
+
+Runner::Method::Method(const Engine& engine, const std::string& name)
+    : any(engine.method(name)),
+      one(std::ranges::count(engine.method_names(), name + "_one") > 0 ? engine.method(name + "_one") : any) {
+}
 
 Runner::Runner(const Engine& engine, Settings settings)
     : settings_(std::move(settings)),
       backend_(engine.backend()),
       runs_behind_(!engine.options().device.is_cpu()),
       step_(engine.method("step")),
-      decode_(method_or(engine, "decode", step_)),
-      decode_one_(method_or(engine, "decode_one", decode_)),
       encode_(engine.method(settings_.has_encoder() ? "encode" : "step")),
-      greedy_(engine.method("greedy")),
-      sample_(engine.method("sample")),
-      sample_sorted_(engine.method("sample_sorted")),
-      sample_top_k_(method_or(engine, "sample_top_k", sample_sorted_)) {
+      decode_(engine, "decode"),
+      greedy_(engine, "greedy"),
+      sample_(engine, "sample"),
+      sample_top_k_(engine, "sample_top_k"),
+      sample_top_p_(engine, "sample_top_p"),
+      sample_any_(engine, "sample_any") {
   const std::shared_ptr<const Network> network = step_.held_model()->network;
   require<FormatError>(!network->outputs.empty(), "the generator's step gives no logits");
   for (const Value input : network->inputs()) {
@@ -182,17 +183,21 @@ void Runner::encode(const Row& row) {
 }
 
 // The quickest that serves every row. They all draw alike.
-Engine& Runner::sampler_for(const Step& step) {
-  const std::array samplers = {&greedy_, &sample_, &sample_top_k_, &sample_sorted_};
-  int most = 0;
+Runner::Method& Runner::sampler_for(const Step& step) {
+  bool draws = false;
+  Method* truncating = nullptr;
   for (const Row& row : step) {
     const Request& request = row.sequence->request;
     if (!row.chooses || is_greedy(request)) continue;
+    draws = true;
     const bool has_top_k = request.top_k > 0 && request.top_k < settings_.vocabulary;
-    const bool keeps_few = has_top_k && request.top_k <= settings_.small_top_k;
-    most = std::max(most, keeps_few ? 2 : has_top_k || request.top_p < 1 ? 3 : 1);
+    if (!has_top_k && request.top_p >= 1) continue;
+    Method* own = !has_top_k                               ? &sample_top_p_
+                  : request.top_k <= settings_.small_top_k ? &sample_top_k_
+                                                           : &sample_any_;
+    truncating = !truncating || truncating == own ? own : &sample_any_;
   }
-  return *samplers[most];
+  return truncating ? *truncating : draws ? sample_ : greedy_;
 }
 
 void Runner::launch(const Step& step) {
@@ -227,16 +232,14 @@ void Runner::launch(const Step& step) {
     inputs.push_back(table_of(&Row::source_pages, settings_.max_source_length));
   }
   backend_.copy(inputs_.get(), flight.inputs.get(), packer.size, nullptr);
-  if (getenv("K_NOONE"))
-    run_on_cache(decodes ? decode_ : step_, std::move(inputs));
-    run_on_cache(!decodes ? step_ : rows == 1 ? decode_one_ : decode_, std::move(inputs));
+  run_on_cache(decodes ? decode_[rows] : step_, std::move(inputs));
 
   const std::array shape = {rows, settings_.vocabulary};
   inputs = {{{logits_.get()}, logits_dtype_, shape}};
-  Engine& sampler = sampler_for(step);
+  Method& sampler = sampler_for(step);
   if (&sampler != &greedy_) inputs.insert(inputs.end(), sampling.begin(), sampling.end());
   Into chosen(chosen_, rows * sizeof(int64_t));
-  sampler.run(inputs, chosen);
+  sampler[rows].run(inputs, chosen);
 
   flight.rows = step.size();
   *static_cast<int64_t*>(flight.chosen.get()) = not_written;

@@ -20,6 +20,14 @@ class Runner {
   Tokens collect();
 
  private:
+  // An engine may have a quicker form of a method for one row.
+  struct Method {
+    Method(const Engine& engine, const std::string& name);
+    Engine& operator[](int64_t rows) { return rows == 1 ? one : any; }
+
+    Engine any, one;
+  };
+
   struct Flight {
     Memory inputs, chosen;  // which the host can use
     std::unique_ptr<Fence> fence;
@@ -27,14 +35,15 @@ class Runner {
   };
 
   void encode(const Row& row);
-  Engine& sampler_for(const Step& step);
+  Method& sampler_for(const Step& step);
   // `inputs` are followed by the cache.
   void run_on_cache(Engine& method, std::vector<TensorView> inputs);
 
   Settings settings_;
   Backend& backend_;
   bool runs_behind_;
-  Engine step_, decode_, decode_one_, encode_, greedy_, sample_, sample_sorted_, sample_top_k_;
+  Engine step_, encode_;
+  Method decode_, greedy_, sample_, sample_top_k_, sample_top_p_, sample_any_;
   std::vector<HostTensor> cache_;  // on the device
   DType logits_dtype_;
   size_t input_bytes_, logits_bytes_;

@@ -18,7 +18,7 @@ struct Settings {
 
   int64_t page_size = 0, pages = 0;  // page 0, which takes the writes of padding, is one more
   int64_t max_length = 0, max_batch = 0, chunk_size = 0, vocabulary = 0;
-  int64_t small_top_k = 0;  // the largest that needs no sort of the whole vocabulary
+  int64_t small_top_k = 0;  // the largest that sample_top_k takes
   int64_t max_source_length = 0, source_vocabulary = 0;
   // A decoder starts from `start_tokens`, and may choose more of its own prompt, such as a language.
   int64_t chosen_start_tokens = 0;

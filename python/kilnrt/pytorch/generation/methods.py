@@ -229,16 +229,24 @@ def _export_step(step: Step, cache: list[Any], wishes: Wishes, widths: list[int]
     )
 
 
-def decode_methods(step: Any, device: str) -> dict[str, Any]:
-    """The step for one token of each sequence. It reads the pages in place, and saves small kernels."""
-    inputs = {node.name: node.meta["val"] for node in step.graph.find_nodes(op="placeholder")}
-    count, longest, rows = (sympy.sympify(inputs[name].shape[0]) for name in ("tokens", "longest", "ends"))
-    one = sympy.Integer(1)
-    methods = {"decode": with_sizes(step, {count: rows, longest: one})}
-    # A lone stream waits for each launch on a GPU, and with fixed sizes small kernels can share one.
-    if rows != one and device != "cpu":
-        methods["decode_one"] = with_sizes(step, dict.fromkeys((count, longest, rows), one))
-    return methods
+def _lengths(program: Any, *names: str) -> list[Any]:
+    inputs = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
+    return [sympy.sympify(inputs[name].shape[0]) for name in names]
+
+
+def _special_cases(step: Any, samplers: dict[str, Any], wishes: Wishes) -> dict[str, Any]:
+    """The same programs with fewer sizes that vary."""
+    count, longest, rows = _lengths(step, "tokens", "longest", "ends")
+    # With one token of each sequence, attention reads the pages in place.
+    programs = {"decode": with_sizes(step, {count: rows, longest: sympy.S.One})}
+    # On a GPU a lone stream waits for each launch, and small kernels of fixed sizes share one.
+    if wishes.max_batch > 1 and wishes.device != "cpu":
+        programs["decode_one"] = with_sizes(step, dict.fromkeys((count, longest, rows), sympy.S.One))
+        for name, sampler in samplers.items():
+            programs[f"{name}_one"] = with_sizes(
+                sampler, dict.fromkeys(_lengths(sampler, "logits"), sympy.S.One)
+            )
+    return programs
 
 
 def _export_encoder(encode: Encode, source: Source, cache: list[Any]) -> Any:
@@ -294,4 +302,5 @@ def export_all(model: Any, wishes: Wishes) -> dict[str, Any]:
     features = list(source.example.shape) if source and not source.vocabulary else []
     lists = [numbers, start.tokens, [stops] if isinstance(stops, int) else list(stops or ()), features]
     samplers = export_samplers(vocabulary, wishes.max_batch, logits.dtype)
+    programs |= _special_cases(programs["step"], samplers, wishes)
     return {**programs, **samplers, SETTINGS_METHOD: export(Constants(lists), ())}

@@ -2,6 +2,7 @@
 
 A draw is the greatest of the logits plus Gumbel noise. The noise is a hash of the row's key and the token,
 and truncation is a threshold, so a row draws the same token from every method that can serve it.
+As in transformers, top_p is a share of what top_k leaves, and logits that tie with the last one kept stay.
 """
 
 import functools
@@ -14,7 +15,8 @@ from torch.nn import functional
 from ..tracing import export
 
 SMALL_TOP_K = 64
-_GROUP = 32
+_SHORT_ROW = 256  # a GPU sorts this many quickly
+_BITS_A_PASS = 4
 
 
 def _in_blocks(x: Any, width: int, fill: float = -math.inf) -> Any:
@@ -48,16 +50,17 @@ def _gumbel(keys: Any, count: int) -> Any:
 
 
 def _leading(logits: Any, count: int) -> Any:
-    """The greatest, in order. They lie in the `count` groups whose greatest are greatest."""
-    if count * _GROUP < logits.shape[1]:
-        groups = _in_blocks(logits, _GROUP)
-        logits = _blocks_at(groups, groups.amax(2).topk(count).indices)
+    """The greatest, in order. They lie in the `count` blocks whose greatest are greatest."""
+    while logits.shape[1] > _SHORT_ROW:
+        blocks = _in_blocks(logits, math.ceil(logits.shape[1] / _SHORT_ROW))
+        logits = _blocks_at(blocks, blocks.amax(2).topk(count).indices)
     return logits.topk(count).values
 
 
-def _threshold(logits: Any, leading: Any, temperature: Any, top_k: Any, top_p: Any) -> Any:
-    """As in transformers, top_p is a share of what top_k leaves, and logits that tie with the last stay."""
-    count = leading.shape[1]
+def _least_of_few(logits: Any, temperature: Any, top_k: Any, top_p: Any) -> Any:
+    """For rows that keep at most SMALL_TOP_K tokens, or all."""
+    logits, count = logits.float(), min(SMALL_TOP_K, logits.shape[1])
+    leading = _leading(logits, count)
     kth = torch.where(top_k <= count, leading.gather(1, top_k.clamp(max=count) - 1), -math.inf)
 
     def weights(x: Any) -> Any:
@@ -68,25 +71,65 @@ def _threshold(logits: Any, leading: Any, temperature: Any, top_k: Any, top_p: A
     return torch.where(top_p < 1, torch.maximum(kth, leading.gather(1, last)), kth)
 
 
+def _float_of(rank: Any) -> Any:
+    """Float32 numbers are in the order of their bits, if those are read as a sign and a size."""
+    size = rank.abs().clamp(max=0x7F800000).int().view(torch.float32)
+    return torch.where(rank < 0, -size, size)
+
+
+def _threshold(blocks: Any, weights: Any, wanted: Any, bits: int) -> Any:
+    """The greatest number such that the logits that reach it weigh as much as is wanted.
+
+    Each pass over the logits finds some more of its first `bits` bits, which is much quicker than a sort.
+    """
+    rank = torch.full_like(wanted, -(2**31), dtype=torch.int64)
+    places = torch.arange(1, 2**_BITS_A_PASS + 1, device=blocks.device)
+    blocks, weights = blocks[:, :, None], weights[:, :, None]
+    for known in range(0, bits, _BITS_A_PASS):
+        step = 2 ** (32 - known - _BITS_A_PASS)
+        pivots = _float_of(rank + places * step)[:, None, :, None]
+        reaching = torch.where(blocks >= pivots, weights, 0).sum(3).sum(1)
+        rank = rank + (reaching >= wanted).sum(1, keepdim=True) * step
+    return _float_of(rank)
+
+
+def _least_of_any(logits: Any, temperature: Any, top_k: Any, top_p: Any) -> Any:
+    bits = 9 - round(math.log2(torch.finfo(logits.dtype).eps))  # with the sign and float32's exponent
+    blocks = _in_blocks(logits, 1024).float()
+    top = blocks.amax(2).amax(1, keepdim=True)
+    kth = torch.full_like(top, -math.inf)
+    if top_k is not None:
+        kth = _threshold(blocks, torch.ones_like(blocks), top_k, bits)
+    weights = ((blocks - top[:, None]) / temperature[:, None]).exp().masked_fill(blocks < kth[:, None], 0)
+    last = _threshold(blocks, weights, top_p * weights.sum(2).sum(1, keepdim=True), bits)
+    return torch.where(top_p < 1, last.clamp(kth, top), kth)
+
+
+# How each method finds the least logit that a row keeps.
+TRUNCATIONS = {
+    "sample": None,
+    "sample_top_k": _least_of_few,
+    "sample_top_p": lambda logits, temperature, _, top_p: _least_of_any(logits, temperature, None, top_p),
+    "sample_any": _least_of_any,
+}
+
+
 class Greedy(torch.nn.Module):
     def forward(self, logits: Any) -> Any:
         return _greatest(logits.float())
 
 
 class Sample(torch.nn.Module):
-    """A row that is truncated must keep no more than `sorted_count` tokens."""
-
-    def __init__(self, sorted_count: int) -> None:
+    def __init__(self, least_kept: Any) -> None:
         super().__init__()
-        self.sorted_count = sorted_count
+        self.least_kept = least_kept
 
     def forward(self, logits: Any, temperature: Any, top_k: Any, top_p: Any, keys: Any) -> Any:
-        logits, temperature = logits.float(), temperature[:, None].clamp(max=1e30)
-        scores = logits + temperature * _gumbel(keys, logits.shape[1])
-        if self.sorted_count:
-            leading = _leading(logits, self.sorted_count)
-            threshold = _threshold(logits, leading, temperature, top_k[:, None], top_p[:, None])
-            scores = torch.where(logits < threshold, -math.inf, scores)
+        temperature = temperature[:, None].clamp(max=1e30)
+        scores = logits.float() + temperature * _gumbel(keys, logits.shape[1])
+        if self.least_kept:
+            least = self.least_kept(logits, temperature, top_k[:, None], top_p[:, None])
+            scores = torch.where(logits < least, -math.inf, scores)
         return _greatest(scores)
 
 
@@ -101,8 +144,5 @@ def export_samplers(vocabulary: int, max_batch: int, dtype: Any) -> dict[str, An
     shape = {0: dimension("rows", max_batch)} if max_batch > 1 else {}
     types = torch.float32, torch.int64, torch.float32, torch.int64
     inputs = [torch.zeros(rows, vocabulary, dtype=dtype), *(torch.ones(rows, dtype=each) for each in types)]
-    counts = {"sample": 0, "sample_sorted": vocabulary}
-    if vocabulary > SMALL_TOP_K * _GROUP:
-        counts["sample_top_k"] = SMALL_TOP_K
-    programs = {name: export(Sample(count), inputs, None, [shape] * 5) for name, count in counts.items()}
+    programs = {name: export(Sample(rule), inputs, None, [shape] * 5) for name, rule in TRUNCATIONS.items()}
     return {"greedy": export(Greedy(), inputs[:1], None, [shape]), **programs}

@@ -104,13 +104,6 @@ DEVICE void atomic_add_four(float* to, const float* x) {
 #endif
 }
 
-// Into the L2 cache. Both numbers are multiples of 16.
-DEVICE void prefetch(const void* from, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#endif
-}
-
 struct f16;
 struct bf16;
 template <int DIGITS>

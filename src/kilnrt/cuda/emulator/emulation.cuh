@@ -95,7 +95,6 @@ DEVICE void start_passing_copy(void* to, const void* from, bool exists) { start_
 DEVICE void end_group_of_copies() {}
 template <int PENDING>
 void wait_for_groups() {}
-DEVICE void prefetch(const void*, int) {}
 DEVICE void wait_for_copies() {}
 DEVICE void wait_for_inputs() {}
 DEVICE void let_next_kernel_start() {}
