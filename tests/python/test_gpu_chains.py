@@ -96,6 +96,17 @@ def test_small_steps_share_a_launch(case, device):
     assert slices_of(case.check(device)) == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+def test_short_sorts_keep_ties_in_order(dtype, device):
+    def ranks(*rows):
+        return [x.argsort(stable=True, descending=i % 2 == 0) for i, x in enumerate(rows)]
+
+    ends = [torch.nan, -torch.inf, -0.0] if dtype.is_floating_point else [2**63 - 1, -(2**63), 0]
+    values = torch.tensor([*ends, 0, 1, -1], dtype=dtype)
+    shapes = [2], [5], [31], [33], [100], [255], [3, 70], [2, 256]
+    Case("ties", ranks, *(values[torch.randint(6, shape)] for shape in shapes)).check(device)
+
+
 def test_a_link_reports_a_bad_index(device):
     x, index = randn(9).to(torch_device(device)), torch.tensor([1, 8]).to(torch_device(device))
     fast = kilnrt.compile(Call(lambda x, index: x.cumsum(0)[index].cumsum(0)), [x, index], device=device)

@@ -20,7 +20,7 @@ constexpr int most_threads = 512;
 constexpr int threads_a_slice = 256;
 
 int span_of(const kernel::Sort& sort) {
-  return static_cast<int>(std::bit_ceil<uint64_t>(std::max<int64_t>(sort.x.sizes[1].value(), 8)));
+  return static_cast<int>(std::bit_ceil<uint64_t>(sort.x.sizes[1].value()));
 }
 
 class ChainWriter {
@@ -71,7 +71,7 @@ class ChainWriter {
 
   // In whole warps.
   int64_t threads_of(const Link& link) const {
-    if (const auto* sort = std::get_if<kernel::Sort>(&link.step.work)) return 4 * int64_t{span_of(*sort)};
+    if (const auto* sort = std::get_if<kernel::Sort>(&link.step.work)) return std::max(span_of(*sort), 32);
     if (std::holds_alternative<kernel::Scan>(link.step.work)) return 32;
     const Kernel kernel = within_slice(*code_of(link.step));
     return (threads_wanted(kernel, geometry_in_block(kernel, threads_, setting_), setting_) + 31) / 32 * 32;
@@ -81,7 +81,7 @@ class ChainWriter {
     if (const auto* sort = std::get_if<kernel::Sort>(&link.step.work)) {
       // Sorts that are alike have the same shared memory.
       if (std::exchange(last_sort_phase_, link.phase) == link.phase) source_.line("__syncthreads();");
-      return source_.line(rank_call(source_, *sort, "0", span_of(*sort), threads_));
+      return source_.line(rank_call(source_, *sort, "0", span_of(*sort)));
     }
     if (const auto* scan = std::get_if<kernel::Scan>(&link.step.work))
       return source_.line("if (", thread, " < 32) ", scan_call(source_, *scan, "0", 32));

@@ -29,12 +29,11 @@ Tactic scan_tactic(const kernel::Scan& scan, int threads, const Setting& setting
 }
 
 Tactic rank_tactic(const kernel::Sort& sort, int span, const Setting& setting) {
-  const int threads = span > 32 ? 4 * span : span;
   Source source(setting);
   source.line(device_file("sort_keys"), device_file("rank"));
-  const std::string call = rank_call(source, sort, "blockIdx.x", span, threads);
+  const std::string call = rank_call(source, sort, "blockIdx.x", span);
   return {
-      {by_rows(source, "kilnrt_rank", call, sort.x.sizes[0], threads)}, 0, {less(sort.x.sizes[1], span + 1)}};
+      {by_rows(source, "kilnrt_rank", call, sort.x.sizes[0], span)}, 0, {less(sort.x.sizes[1], span + 1)}};
 }
 
 // A block sorts `span` entries. Longer rows take a launch for each exchange between blocks.
@@ -84,11 +83,11 @@ std::string scan_call(Source& source, const kernel::Scan& scan, const char* row,
              fold_text(scan.fn, "a", "b"), "; });");
 }
 
-std::string rank_call(Source& source, const kernel::Sort& sort, const char* row, int span, int threads) {
+std::string rank_call(Source& source, const kernel::Sort& sort, const char* row, int span) {
   const std::string input = row_of(source, sort.x, row), output = row_of(source, sort.out, row);
   const std::string length = source.index(sort.x.sizes[1]);
-  return str("rank_row<", span, ", ", std::min(threads / span, 4), ", ", sort.descending, ">(", input, ", ",
-             output, ", ", length, ", ", source.index(sort.out.sizes[1]), ");");
+  return str("rank_row<", span, ", ", sort.descending, ">(", input, ", ", output, ", ", length, ", ",
+             source.index(sort.out.sizes[1]), ");");
 }
 
 Candidates scan_candidates(const kernel::Scan& scan, const Setting& setting) {
