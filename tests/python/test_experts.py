@@ -80,27 +80,6 @@ def test_a_gpu_reads_half_experts_in_place(groups, depth, columns, most, device)
         torch.testing.assert_close(fast(*copies_on(device, call)).cpu(), right, rtol=0, atol=0)
 
 
-class GatedExperts(Experts):
-    def forward(self, x, ends):
-        gate, up = grouped(x, self.matrices, ends).masked_fill(x[:, :1] < 0, 1).chunk(2, -1)
-        return gate.clamp(0, 2) * up
-
-
-@pytest.mark.emulated
-@pytest.mark.parametrize("along_k", [True, False])
-def test_a_gate_over_halves_of_the_experts(along_k, device):
-    draw, matrices = random.Random(0), numbers(torch.bfloat16, 6, 40, 48)
-    model = GatedExperts(matrices.mT.contiguous().mT if along_k else matrices)
-    calls = [(numbers(torch.bfloat16, 20, 40), cuts(draw, 20, 6)) for _ in range(4)]
-    want = [model(*call) for call in calls]
-    fast = kilnrt.compile(model.to(torch_device(device)), copies_on(device, calls[0]), device=device)
-    if device != "cpu":
-        assert [step.kind for step in fast.steps][-2:] == ["matmul", "matmul"]
-        assert fast.info["memory"]["weights"] == matrices.nbytes
-    for call, right in zip(calls, want, strict=True):
-        torch.testing.assert_close(fast(*copies_on(device, call)).cpu(), right, rtol=0, atol=0)
-
-
 class Routed(nn.Module):
     """Layers of two products each. `wiring` gives the second one's input and ends.
 

@@ -238,14 +238,6 @@ class Lowering {
                    [&](const View& view) { return is_dense_in(view, order) && view.offset == 0; });
   }
 
-  // Whether each column of some matrices is dense, and starts at a multiple of 16 bytes.
-  static bool has_aligned_columns(const View& b) {
-    const auto is_aligned = [&](const Expr& distance) {
-      return provably_multiple(distance, 16 / size_of(b.dtype));
-    };
-    return b.strides[1] == 1 && is_aligned(b.offset) && is_aligned(b.strides[0]) && is_aligned(b.strides[2]);
-  }
-
   View lower_product(Value x) {
     const Values& in = x->inputs;
     const Axes order = x.as<op::Convolution>() ? channels_last(x.rank()) : row_major(x.rank());
@@ -284,14 +276,13 @@ class Lowering {
       Axes b_order = row_major(depth + 2);
       if (along_k) std::swap(b_order[depth], b_order[depth + 1]);
       const auto suits_b = [&](const View& b) {
-        return is_whole ? has_aligned_columns(b)
-                        : is_matrix(b) && (!along_k || b.sizes[depth] == 1 || b.strides[depth] == 1);
+        return is_matrix(b) && (!along_k || b.sizes[depth] == 1 || b.strides[depth] == 1);
       };
       const bool are_alike = !bias && narrowest_type(in[0]) == narrowest_type(in[1]);
       const DType dtype = are_alike ? narrowest_type(in[0]) : x.dtype();
       step.work =
           Matmul{.a = is_whole ? whole_operand(in[0], order) : operand(in[0], dtype, order, is_matrix),
-                 .b = operand(in[1], is_whole ? in[1].dtype() : dtype, b_order, suits_b),
+                 .b = is_whole ? whole_operand(in[1], b_order) : operand(in[1], dtype, b_order, suits_b),
                  .bias = bias,
                  .out = product,
                  .group_ends = is_grouped ? third : std::nullopt};

@@ -259,7 +259,7 @@ struct Target {
   std::function<bool(const Matmul&)> reads_narrow_weights = {};
   // Whether `keeps_whole` is asked about a GroupedMatmul too. Spelled out, that copies its matrices.
   bool multiplies_groups = false;
-  // Whether the operands of that must have K innermost, in runs that start at multiples of 16 bytes. Its ends
+  // Whether both operands of that must be dense from the start of their buffers, with K innermost. Its ends
   // may then be int32.
   bool aligns_groups = false;
   // Whether attention with one query may have `key_rows`. On tensor cores, any with few queries may.

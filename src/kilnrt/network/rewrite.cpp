@@ -55,14 +55,6 @@ std::vector<Values> users_of(const Network& network) {
   return users;
 }
 
-bool is_weight(Value x) {
-  while (x->inputs.size() == 1 &&
-         (x.as<op::Permute>() || x.as<op::Reshape>() || x.as<op::Slice>() || is_map(x, Fn::cast))) {
-    x = x->inputs[0];
-  }
-  return x.as<op::Constant>() != nullptr;
-}
-
 bool depends_on(Value x, Value source) {
   std::set<int> seen;
   for (Values open = {x}; !open.empty();) {

@@ -12,8 +12,6 @@ std::vector<Values> users_of(const Network& network);
 
 bool depends_on(Value x, Value source);
 inline bool is_map(Value x, Fn fn) { return x.as<op::Map>() && x.as<op::Map>()->fn == fn; }
-// A weight seen through views and casts.
-bool is_weight(Value x);
 // What x is a broadcast of, or else x.
 inline Value unbroadcast(Value x) { return x.as<op::Broadcast>() ? x->inputs[0] : x; }
 

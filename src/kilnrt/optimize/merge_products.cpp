@@ -6,11 +6,36 @@
 #include "kilnrt/base/error.h"
 #include "kilnrt/network/quantized.h"
 #include "kilnrt/network/rewrite.h"
-#include "kilnrt/optimize/followers.h"
 #include "kilnrt/optimize/passes.h"
 
 namespace kilnrt::passes {
 namespace {
+
+// The elementwise layers that soon follow x.
+std::set<int> elementwise_followers(Value x, const std::vector<Values>& users) {
+  constexpr size_t most = 24;
+  std::set<int> found;
+  for (Values pending = {x}; !pending.empty() && found.size() < most;) {
+    const Value next = pending.back();
+    pending.pop_back();
+    for (const Value user : users[next->id]) {
+      if ((user.as<op::Map>() || user.as<op::Reshape>()) && found.insert(user->id).second)
+        pending.push_back(user);
+    }
+  }
+  return found;
+}
+
+// Results that meet element by element, as a gate's do, meet for free in the last product's epilogue.
+bool meet_elementwise(const Values& products, const std::vector<Values>& users) {
+  std::set<int> seen;
+  for (const Value product : products) {
+    for (const int follower : elementwise_followers(product, users)) {
+      if (!seen.insert(follower).second) return true;
+    }
+  }
+  return false;
+}
 
 // Arithmetic on a slice of a joint product would be a pass of its own, which for a large result costs more
 // than joining saves.
@@ -45,6 +70,15 @@ Values companions(Value product, const Values& siblings) {
     bytes += more;
   }
   return group;
+}
+
+// A weight seen through views and casts.
+bool is_weight(Value x) {
+  while (x->inputs.size() == 1 &&
+         (x.as<op::Permute>() || x.as<op::Reshape>() || x.as<op::Slice>() || is_map(x, Fn::cast))) {
+    x = x->inputs[0];
+  }
+  return x.as<op::Constant>() != nullptr;
 }
 
 // The Dequantize behind any views.
@@ -280,6 +314,36 @@ std::unique_ptr<Network> merge_products(const Network& network) {
   Merger merger(network);
   return rewrite(network, [&](Network& into, const Layer& layer, const Values& in) {
     return layer.network == &network ? merger.rewritten(into, Value(&layer), in) : Value();
+  });
+}
+
+std::unique_ptr<Network> split_gates(const Network& network) {
+  const std::vector<Values> users = users_of(network);
+  const auto is_half_of_row = [](Value x) {
+    return x.as<op::Slice>() && x.as<op::Slice>()->steps.back() == 1 &&
+           count_of(x.shape()) * 2 == count_of(x->inputs[0].shape()) &&
+           x.size(-1) * 2 == x->inputs[0].size(-1);
+  };
+  const auto product_of = [](Value x) { return x.as<op::Reshape>() ? x->inputs[0] : x; };
+  return rewrite(network, [&](Network& /*into*/, const Layer& layer, const Values& in) {
+    const Value old(&layer);
+    if (layer.network != &network || !old.as<op::Slice>() || old.rank() == 0 || !is_half_of_row(old))
+      return Value();
+    const Value whole = layer.inputs[0];
+    const Value product = product_of(whole);
+    const Values& halves = users[whole->id];
+    if (!product.as<op::Matmul>() || product.rank() != 2 || !is_half(product.dtype()) ||
+        !is_weight(product->inputs[1]) || product.size(1) != whole.size(-1) ||
+        (product != whole && users[product->id].size() != 1))
+      return Value();
+    if (halves.size() != 2 || !std::ranges::all_of(halves, is_half_of_row) || mod(old.size(-1), 8) != 0 ||
+        !meet_elementwise(halves, users) ||
+        std::ranges::count(network.outputs, whole) + std::ranges::count(network.outputs, product) > 0)
+      return Value();
+    const Values& operands = product_of(in[0])->inputs;
+    const auto half = [&](Value x) { return slice(x, -1, old.as<op::Slice>()->starts.back(), old.size(-1)); };
+    return reshape(matmul(operands[0], half(operands[1]), operands.size() == 3 ? half(operands[2]) : Value()),
+                   old.shape());
   });
 }
 
