@@ -215,8 +215,7 @@ KERNEL(kilnrt_few_rows, THREADS, 2 * RESIDENTS) {
   reader.open(p, tiles, tiles.first);
 #pragma unroll 1
   for (int i = 0; i < STAGES; ++i) reader.copy(p, tiles, ring[i]);
-  // What follows may start once all the weights are on their way.
-  if (reader.number >= tiles.end) let_next_kernel_start();
+  let_next_kernel_start();
   if (READS_AHEAD) wait_for_inputs();
   constexpr bool HOLDS_BOTH = sizeof(Inputs) <= 64;
   Inputs inputs[2] = {};
@@ -234,7 +233,6 @@ KERNEL(kilnrt_few_rows, THREADS, 2 * RESIDENTS) {
       Sums sums[2] = {};  // with eight rows, one chain of products would wait for itself
 #pragma unroll 1
       for (int step = 0; step < STEPS; ++step) {
-        if (reader.number >= tiles.end) let_next_kernel_start();
         if (HOLDS_BOTH) load_inputs(p, inputs[0], tile, step, 0), load_inputs(p, inputs[1], tile, step, 1);
         Run runs[2][OWN_COLUMNS];
         wait_for_groups<STAGES - 1>();
