@@ -13,6 +13,6 @@ install(DIRECTORY src/kilnrt DESTINATION ${root}/include COMPONENT ${component} 
         REGEX "/src/kilnrt/(cli|cpu|cuda)$" EXCLUDE)
 
 include(CMakePackageConfigHelpers)
-write_basic_package_version_file(kilnrtConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(kilnrtConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES cmake/kilnrtConfig.cmake ${PROJECT_BINARY_DIR}/kilnrtConfigVersion.cmake
         DESTINATION ${root}/lib/cmake/kilnrt COMPONENT ${component})

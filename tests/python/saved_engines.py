@@ -231,7 +231,11 @@ def export(example):
         example.keywords,
         dynamic_shapes=example.dynamic,
     )
-    # The traces would name this machine's folders.
+    return without_folders(program)
+
+
+def without_folders(program):
+    """Its traces would name the folders that it was made in."""
     for module in program.graph_module.modules():
         for node in module.graph.nodes if hasattr(module, "graph") else ():
             if trace := node.meta.get("stack_trace"):
