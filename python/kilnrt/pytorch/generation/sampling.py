@@ -106,7 +106,7 @@ def _least_of_any(logits: Any, temperature: Any, top_k: Any, top_p: Any) -> Any:
 
 
 # How each method finds the least logit that a row keeps.
-TRUNCATIONS = {
+TRUNCATIONS: dict[str, Any] = {
     "sample": None,
     "sample_top_k": _least_of_few,
     "sample_top_p": lambda logits, temperature, _, top_p: _least_of_any(logits, temperature, None, top_p),

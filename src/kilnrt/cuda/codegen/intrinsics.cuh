@@ -182,7 +182,7 @@ DEVICE void wait_for_groups() {
 }
 
 // Programmatic dependent launch: a kernel may start while the one before it still runs, and must
-// touch nothing but constants until it has waited.
+// touch nothing but constants, and what is sure to be final, until it has waited.
 DEVICE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
