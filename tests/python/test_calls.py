@@ -92,9 +92,12 @@ def test_results_are_the_callers_to_keep(device):
 def test_new_sizes_leave_nothing_for_the_garbage_collector(kind, device):
     x = torch.randn(1300, 2, device=torch_device(device))
     fast = compile_on(device, lambda x: (x + 1, x[1:].T), x, dynamic_shapes=(({0: Dim.DYNAMIC},),))
-    fast(kind(x))
+    gc.collect()
     gc.disable()
     try:
+        # The first calls make what is kept, and refill the free lists that a collection empties.
+        for rows in range(1300, 1200, -1):
+            fast(kind(x[:rows]))
         before = gc.get_count()[0]
         # More sizes than are remembered, and some that come back.
         for rows in [*range(3, 1300), 3, 3, 1299, 1298, 1298]:
