@@ -15,7 +15,7 @@ from torch.nn import functional
 from ..tracing import export
 
 SMALL_TOP_K = 64
-_BRANCHES = 4  # a GPU is quick to sort this many times SMALL_TOP_K
+_SHORT_ROW = 256  # a GPU sorts this many quickly
 _BITS_A_PASS = 4
 
 
@@ -50,19 +50,11 @@ def _gumbel(keys: Any, count: int) -> Any:
 
 
 def _leading(logits: Any, count: int) -> Any:
-    """The greatest, in order. In a tree of maxima, they lie under the `count` greatest nodes of each level."""
-    depth = 0
-    while logits.shape[1] > _BRANCHES ** (depth + 1) * count:
-        depth += 1
-    levels, maxima = [], _in_blocks(logits, _BRANCHES**depth).flatten(1)
-    for _ in range(depth):
-        levels.append(_in_blocks(maxima, _BRANCHES))
-        maxima = levels[-1].amax(2)
-    values, nodes = maxima.topk(count)
-    for level in reversed(levels):
-        values, among = _blocks_at(level, nodes).topk(count)
-        nodes = nodes.gather(1, among // _BRANCHES) * _BRANCHES + among % _BRANCHES
-    return values
+    """The greatest, in order. They lie in the `count` blocks whose greatest are greatest."""
+    while logits.shape[1] > _SHORT_ROW:
+        blocks = _in_blocks(logits, math.ceil(logits.shape[1] / _SHORT_ROW))
+        logits = _blocks_at(blocks, blocks.amax(2).topk(count).indices)
+    return logits.topk(count).values
 
 
 def _least_of_few(logits: Any, temperature: Any, top_k: Any, top_p: Any) -> Any:
