@@ -1,6 +1,6 @@
 """Serves requests of mixed lengths with a generator, and with transformers' batched `generate`.
 
-python -m bench.generation [--model NAME] [--requests 256] [--at-once 64] [--json FILE]
+python -m bench.generation [--model NAME] [--random-weights] [--requests 256] [--at-once 64] [--json FILE]
 """
 
 import argparse
@@ -28,14 +28,20 @@ LLAMA_1B = {
     "tie_word_embeddings": True,
 }
 PROMPT_LENGTHS, NEW_TOKENS = (16, 512), (16, 128)
+SAMPLINGS: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "temperature": {"temperature": 0.8},
+    "top_p": {"temperature": 0.8, "top_p": 0.9},
+    "top_k": {"temperature": 0.8, "top_p": 0.9, "top_k": 40},
+}
 Request = tuple[list[int], int]
 
 
-def load(name: str | None, device: str) -> Any:
-    if name:
+def load(name: str | None, device: str, random_weights: bool = False) -> Any:
+    if name and not random_weights:
         return transformers.AutoModelForCausalLM.from_pretrained(name).to(device)
+    config = transformers.AutoConfig.from_pretrained(name) if name else transformers.LlamaConfig(**LLAMA_1B)
     with torch.device(device):
-        config = transformers.LlamaConfig(**LLAMA_1B)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
@@ -67,6 +73,16 @@ def serve(llm: kilnrt.Generator, requests: list[Request], at_once: int, **settin
     }
 
 
+def steps_by_sampling(llm: kilnrt.Generator, vocabulary: int) -> dict[str, float]:
+    """Microseconds between the tokens of one stream, with about 128 in use."""
+    draw = random.Random(2)
+    requests = [(draw.choices(range(vocabulary), k=96), 64) for _ in range(4)]
+    return {
+        name: 1e3 * serve(llm, requests, 1, seed=0, **settings)["between_tokens_ms"]
+        for name, settings in SAMPLINGS.items()
+    }
+
+
 def serve_with_transformers(model: Any, requests: list[Request], at_once: int) -> dict[str, float]:
     """A batch is padded to its longest prompt, and runs until its last request ends."""
     start = time.perf_counter()
@@ -84,13 +100,14 @@ def serve_with_transformers(model: Any, requests: list[Request], at_once: int) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a folder or a hub name; by default Llama 3.2 1B with random weights")
+    parser.add_argument("--random-weights", action="store_true", help="read only the model's config.json")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--requests", type=int, default=256)
     parser.add_argument("--at-once", type=int, default=64)
     parser.add_argument("--json", type=Path, help="write the results to this file")
     options = parser.parse_args()
 
-    model, at_once = load(options.model, options.device), options.at_once
+    model, at_once = load(options.model, options.device, options.random_weights), options.at_once
     start = time.perf_counter()
     llm = kilnrt.compile_generator(model, max_length=1024, max_batch=at_once)
     results = {"build": {"seconds": time.perf_counter() - start}}
@@ -98,6 +115,7 @@ def main() -> None:
     requests = make_requests(options.requests, vocabulary)
     results["kilnrt"] = serve(llm, requests, at_once)
     results["kilnrt, one stream"] = serve(llm, make_requests(4, vocabulary, seed=1), 1)
+    results["kilnrt, microseconds a token"] = steps_by_sampling(llm, vocabulary)
     # Its first call loads libraries.
     serve_with_transformers(model, [(prompt, 2) for prompt, _ in requests[:at_once]], at_once)
     results["transformers"] = serve_with_transformers(model, requests, at_once)

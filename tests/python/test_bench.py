@@ -69,3 +69,15 @@ def test_command(tmp_path):
     assert "gain from precision" in printed
     assert [row["correct"] for row in json.loads(path.read_text())["cases"]] == [True]
     assert run_python("-m", "bench.report", path, cwd=ROOT) == printed
+
+
+@pytest.mark.slow
+def test_generation_needs_only_a_config(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 300, **sizes}))
+    path = tmp_path / "results.json"
+    options = "--model", tmp_path, "--random-weights", "--requests", 4, "--at-once", 2, "--json", path
+    run_python("-m", "bench.generation", *options, cwd=ROOT)
+    results = json.loads(path.read_text())
+    assert list(results["kilnrt, microseconds a token"]) == ["greedy", "temperature", "top_p", "top_k"]
+    assert results["kilnrt"].keys() > results["transformers"].keys() == {"tokens_per_second"}
