@@ -15,7 +15,6 @@ from torch.nn import functional
 from ..tracing import export
 
 SMALL_TOP_K = 64
-_SHORT_ROW = 256  # a GPU sorts this many quickly
 _BITS_A_PASS = 4
 
 
@@ -49,18 +48,10 @@ def _gumbel(keys: Any, count: int) -> Any:
     return -torch.log(-torch.log1p(-uniform))
 
 
-def _leading(logits: Any, count: int) -> Any:
-    """The greatest, in order. They lie in the `count` blocks whose greatest are greatest."""
-    while logits.shape[1] > _SHORT_ROW:
-        blocks = _in_blocks(logits, math.ceil(logits.shape[1] / _SHORT_ROW))
-        logits = _blocks_at(blocks, blocks.amax(2).topk(count).indices)
-    return logits.topk(count).values
-
-
 def _least_of_few(logits: Any, temperature: Any, top_k: Any, top_p: Any) -> Any:
     """For rows that keep at most SMALL_TOP_K tokens, or all."""
     logits, count = logits.float(), min(SMALL_TOP_K, logits.shape[1])
-    leading = _leading(logits, count)
+    leading = logits.topk(count).values
     kth = torch.where(top_k <= count, leading.gather(1, top_k.clamp(max=count) - 1), -math.inf)
 
     def weights(x: Any) -> Any:

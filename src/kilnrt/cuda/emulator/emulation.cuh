@@ -51,8 +51,10 @@ T atomicCAS(T* address, T expected, T value) {
 }
 
 template <typename T>
-void atomicAdd(T* address, T value) {
+T atomicAdd(T* address, T value) {
+  const T found = *address;
   *address += value;
+  return found;
 }
 
 DEVICE void atomic_add_four(float* to, const float* x) {

@@ -1,6 +1,7 @@
 #include "kilnrt/cuda/kernels/scan_sort/scan_sort.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "kilnrt/cuda/codegen/scalar.h"
 #include "kilnrt/cuda/kernels/generators.h"
@@ -9,6 +10,8 @@ namespace kilnrt::cuda {
 namespace {
 
 constexpr int64_t widest_span = 2048;
+// A top-k may keep this many, of a row whose positions fit in half an entry.
+constexpr int64_t most_selected = 128, longest_selection = INT32_MAX;
 
 std::string row_of(Source& source, const kernel::View& view, const char* row) {
   return str(source.address(view), " + (i64)", row, " * ", source.parameter(view.sizes[1]));
@@ -72,6 +75,42 @@ Tactic sort_tactic(const kernel::Sort& sort, int64_t span, const Setting& settin
   return tactic;
 }
 
+// Each round shortens the rows, through the workspace. A row takes as many of them as its length needs.
+Tactic select_tactic(const kernel::Sort& sort, const Setting& setting) {
+  constexpr int threads = 256, items = 16, span = threads * items, entry_bytes = 8;
+  const Expr& rows = sort.x.sizes[0];
+  const Expr& count = sort.out.sizes[1];
+  const int64_t kept = std::clamp<int64_t>(count.range().max, 1, most_selected);
+  Expr length = sort.x.sizes[1], is_needed = 1, from = 0, to = 0;
+  int64_t longest = std::min(length.range().max, longest_selection);
+  Tactic tactic{{}, 0, {less(length, longest + 1), less(count, kept + 1)}};
+  while (true) {
+    Source source(setting);
+    const std::string entries = str("((u64*)", source.buffer(setting.workspace(), DType::u8), " + ");
+    source.define("THREADS", threads);
+    source.define("ITEMS", items);
+    source.define("KEPT", kept);
+    source.define("DESCENDING", sort.descending);
+    source.define("IS_FIRST", tactic.actions.empty());
+    source.define("LENGTH", source.parameter(length));
+    source.define("COUNT", source.parameter(count));
+    source.define("INPUT", source.address(sort.x));
+    source.define("OUTPUT", source.address(sort.out));
+    source.define("FROM", entries + source.parameter(from) + ")");
+    source.define("TO", entries + source.parameter(to) + ")");
+    source.line(device_file("sort_keys"), device_file("rank"), device_file("select"));
+    const Expr spans = floordiv(length + (span - 1), span);
+    tactic.actions.emplace_back(source.finish("kilnrt_select", is_needed * rows * spans, threads));
+    if (longest <= span) break;
+    is_needed = less(span, length);
+    length = spans * kept;
+    longest = (longest + span - 1) / span * kept;
+    from = std::exchange(to, to + is_needed * rows * length);
+  }
+  tactic.workspace_bytes = to * entry_bytes;
+  return tactic;
+}
+
 }  // namespace
 
 std::string scan_call(Source& source, const kernel::Scan& scan, const char* row, int threads) {
@@ -102,6 +141,9 @@ Candidates sort_candidates(const kernel::Sort& sort, const Setting& setting) {
     if (within(span))
       return {{str("ranks of ", span), [&, span] { return rank_tactic(sort, span, setting); }}};
   }
+  if (size_of(sort.x.dtype) == 4 && within(longest_selection) &&
+      setting.may_assume(less(sort.out.sizes[1], most_selected + 1)))
+    return {{"selection", [&] { return select_tactic(sort, setting); }}};
   const int64_t span = within(512) ? 512 : widest_span;
   return {{str("bitonic sort of ", span), [&, span] { return sort_tactic(sort, span, setting); }}};
 }
