@@ -35,6 +35,7 @@ def check(fast, x, count, largest, device):
         (257, 128, True, torch.float32),
         pytest.param(4096, 1, False, torch.int32, marks=pytest.mark.emulated),
         pytest.param(4097, 70, True, torch.bfloat16, marks=pytest.mark.emulated),
+        (9000, 16, True, torch.float16),
         (9000, 129, True, torch.float32),
         (9000, 5, False, torch.float64),
         (151936, 64, True, torch.float32),

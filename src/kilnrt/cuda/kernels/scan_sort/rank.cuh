@@ -11,11 +11,12 @@ DEVICE int count_before(const Key* sorted, Key key, bool comes_first) {
   return count + is_before(count);
 }
 
-// The place of the thread's key among those of the block's first SPAN threads. All its threads call this.
-template <int SPAN, typename Key>
-DEVICE int rank_in_block(Key key) {
+template <int SPAN, bool IS_DESCENDING, typename T>
+DEVICE void rank_row(const T* input, i64* output, int length, int count) {
+  using Key = decltype(key_of(T{}));
   SHARED Key sorted[SPAN];
   const int own = threadIdx.x;
+  const Key key = own < length ? key_for<IS_DESCENDING>(input[own]) : ~(Key)0;
   int rank = 0;
   if (own < SPAN || own < 32) {
 #pragma unroll
@@ -27,20 +28,12 @@ DEVICE int rank_in_block(Key key) {
   if (SPAN > 32) {
     if (own < SPAN) sorted[own / 32 * 32 + rank] = key;
     __syncthreads();
-    if (own >= SPAN) return own;
+    if (own >= SPAN) return;
 #pragma unroll
     for (int turn = 32; turn < SPAN; turn += 32) {
       const int first = (own / 32 * 32 + turn) % SPAN;
       rank += count_before(sorted + first, key, first < own);
     }
   }
-  return rank;
-}
-
-template <int SPAN, bool IS_DESCENDING, typename T>
-DEVICE void rank_row(const T* input, i64* output, int length, int count) {
-  using Key = decltype(key_of(T{}));
-  const int own = threadIdx.x;
-  const int rank = rank_in_block<SPAN>(own < length ? key_for<IS_DESCENDING>(input[own]) : ~(Key)0);
   if (own < length && rank < count) output[rank] = own;
 }

@@ -1,6 +1,7 @@
 #include "kilnrt/cuda/kernels/scan_sort/scan_sort.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "kilnrt/cuda/codegen/scalar.h"
@@ -11,7 +12,7 @@ namespace {
 
 constexpr int64_t widest_span = 2048;
 // A top-k may keep this many, of a row whose positions fit in half an entry.
-constexpr int64_t most_selected = 128, longest_selection = INT32_MAX;
+constexpr int64_t most_selected = 128, longest_selection = 1 << 30;
 
 std::string row_of(Source& source, const kernel::View& view, const char* row) {
   return str(source.address(view), " + (i64)", row, " * ", source.parameter(view.sizes[1]));
@@ -90,6 +91,7 @@ Tactic select_tactic(const kernel::Sort& sort, const Setting& setting) {
     source.define("THREADS", threads);
     source.define("ITEMS", items);
     source.define("KEPT", kept);
+    source.define("TEAMS", std::bit_ceil<uint64_t>(std::max<int64_t>(2 * kept, 32)));
     source.define("DESCENDING", sort.descending);
     source.define("IS_FIRST", tactic.actions.empty());
     source.define("LENGTH", source.parameter(length));
@@ -98,7 +100,7 @@ Tactic select_tactic(const kernel::Sort& sort, const Setting& setting) {
     source.define("OUTPUT", source.address(sort.out));
     source.define("FROM", entries + source.parameter(from) + ")");
     source.define("TO", entries + source.parameter(to) + ")");
-    source.line(device_file("sort_keys"), device_file("rank"), device_file("select"));
+    source.line(device_file("sort_keys"), device_file("select"));
     const Expr spans = floordiv(length + (span - 1), span);
     tactic.actions.emplace_back(source.finish("kilnrt_select", is_needed * rows * spans, threads));
     if (longest <= span) break;

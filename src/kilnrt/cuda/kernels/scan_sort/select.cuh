@@ -1,44 +1,68 @@
 // One round of a top-k. A block takes a span of a row, and passes on its first KEPT entries in order. The
 // next round does the same with those, until one block has a whole row's and writes the positions.
+//
+// Teams of neighbouring threads each find their first entry. The KEPT-th of those is a bound that few more
+// than KEPT entries are within, and only these are sorted. There are at least twice KEPT teams.
 
-constexpr int SPAN = THREADS * ITEMS;
+constexpr int SPAN = THREADS * ITEMS, TEAM_SIZE = THREADS / TEAMS;
 // An entry is a key and then a position, so no two are equal, and none is this.
 constexpr u64 ABSENT = ~0ULL;
 
+DEVICE u64 first_of(u64 a, u64 b) { return a < b ? a : b; }
+
 KERNEL(kilnrt_select, THREADS) {
-  SHARED u64 bound, shortlist[KEPT * ITEMS];
+  SHARED u64 firsts[TEAMS], bound, shortlist[KEPT * TEAM_SIZE * ITEMS];
   SHARED int listed;
   const unsigned spans = (LENGTH + SPAN - 1) / SPAN, span = blockIdx.x % spans;
   const i64 row = blockIdx.x / spans;
-  if (threadIdx.x == 0) listed = 0;
+  const int thread = threadIdx.x, start = span * SPAN + thread, left = (int)LENGTH - start;
+  const i64 at = row * LENGTH + start;
+  if (thread == 0) bound = ABSENT - 1, listed = 0;
   let_next_kernel_start();
   wait_for_inputs();
 
   u64 own[ITEMS], first = ABSENT;
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
-    const unsigned i = span * SPAN + item * THREADS + threadIdx.x;
-    const i64 at = row * LENGTH + (i < LENGTH ? i : 0);
-    const u64 entry = IS_FIRST ? (u64)key_for<DESCENDING>(INPUT[at]) << 32 | i : FROM[at];
-    own[item] = i < LENGTH ? entry : ABSENT;
-    first = own[item] < first ? own[item] : first;
+    const int i = item * THREADS;
+    const u64 entry = IS_FIRST ? (u64)key_for<DESCENDING>(i < left ? INPUT[at + i] : 0) << 32 | (start + i)
+                               : (i < left ? FROM[at + i] : 0);
+    own[item] = i < left ? entry : ABSENT;
+    first = first_of(first, own[item]);
   }
-  // KEPT threads have an entry within this bound, and the others none. Most of them have only one.
-  if (rank_in_block<THREADS>(first) == KEPT - 1) bound = first == ABSENT ? ABSENT - 1 : first;
-  __syncthreads();
 #pragma unroll
-  for (int item = 0; item < ITEMS; ++item) {
-    if (own[item] <= bound) shortlist[atomicAdd(&listed, 1)] = own[item];
+  for (int mask = 1; mask < TEAM_SIZE; mask *= 2) first = first_of(first, from_lane_xor(first, mask));
+  if (thread % TEAM_SIZE == 0) firsts[thread / TEAM_SIZE] = first;
+  __syncthreads();
+
+  int before = 0;
+#pragma unroll 16
+  for (int team = 0; team < TEAMS; team += TEAM_SIZE) before += firsts[team + thread % TEAM_SIZE] < first;
+#pragma unroll
+  for (int mask = 1; mask < TEAM_SIZE; mask *= 2) before += from_lane_xor(before, mask);
+  if (before == KEPT - 1 && first != ABSENT && thread % TEAM_SIZE == 0) bound = first;
+  __syncthreads();
+
+  const u64 last = bound;
+  int within = 0;
+#pragma unroll
+  for (const u64 entry : own) within += entry <= last;
+  int place = within > 0 ? atomicAdd(&listed, within) : 0;
+#pragma unroll
+  for (const u64 entry : own) {
+    if (entry <= last) shortlist[place++] = entry;
   }
   __syncthreads();
 
-  for (int i = threadIdx.x; i < max(listed, KEPT); i += THREADS) {
-    const u64 entry = i < listed ? shortlist[i] : ABSENT;
-    int rank = max(i - listed, 0);
+  const int count = listed;
+#pragma unroll 1
+  for (int i = thread; i < max(count, KEPT); i += THREADS) {
+    const u64 entry = i < count ? shortlist[i] : ABSENT;
+    int rank = max(i - count, 0);
 #pragma unroll 8
-    for (int other = 0; other < listed; ++other) rank += shortlist[other] < entry;
+    for (int other = 0; other < count; ++other) rank += shortlist[other] < entry;
     if (spans == 1 && rank < COUNT) OUTPUT[row * COUNT + rank] = (unsigned)entry;
-    // The best of every span lie together, and so go to different threads.
+    // The best of every span lie together, and so go to different teams.
     if (spans > 1 && rank < KEPT) TO[(row * KEPT + rank) * spans + span] = entry;
   }
 }
