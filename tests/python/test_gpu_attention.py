@@ -175,5 +175,17 @@ def test_a_paged_cache_is_read_in_place(prefer):
     assert "1500, 64] by [0, 64, 128, 1]" in fast.describe("plan")
 
 
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(64, 64), (40, 24), (128, 256)])
+def test_a_paged_cache_with_hidden_keys_at_both_ends(prefer, key_dim, value_dim):
+    def paged(q, keys, values, slots, mask):
+        return attend(q, keys[slots].transpose(1, 2), values[slots].transpose(1, 2), mask)
+
+    prefer(FEW)
+    pages = torch.randn(5000, 2, key_dim), torch.randn(5000, 2, value_dim)
+    first, end = torch.tensor([[0, 15001, 20010], [9, 19999, 20011]])[:, :, None, None, None]
+    mask = (torch.arange(20011) >= first) & (torch.arange(20011) < end)
+    check(Call(paged), F16, torch.randn(3, 8, 1, key_dim), *pages, torch.randint(5000, (3, 20011)), mask)
+
+
 def test_heads_too_deep_for_one_kernel():
     check(Call(attend), F16, *torch.randn(3, 1, 2, 300, 512))

@@ -12,6 +12,23 @@ constexpr int KEY_PITCH = 16 * HEAD_DIM_16 + 8;
 constexpr int VALUE_PITCH = 16 * VALUE_16 + 8;
 constexpr int STAGE_ELEMENTS = STAGE_KEYS * (KEY_PITCH + VALUE_PITCH);
 
+// The rows of a paged cache that a thread copies. They are looked up a stage early, so that no copy waits.
+template <int PITCH>
+struct PagedRows {
+  I rows[(STAGE_KEYS * RUNS_IN<PITCH> + THREADS - 1) / THREADS];
+
+  DEVICE const I* found() const { return IS_PAGED ? rows : nullptr; }
+  DEVICE void look_up(const Params& p, int batch, int first, int limit) {
+#if IS_PAGED
+#pragma unroll
+    for (int i = 0; i < sizeof(rows) / sizeof(I); ++i) {
+      const int key = first + (i * THREADS + threadIdx.x) / RUNS_IN<PITCH>;
+      rows[i] = key < limit ? paged_row(p, batch, key) : 0;
+    }
+#endif
+  }
+};
+
 DEVICE void attend(const Params& p, Running& state, const unsigned (&queries)[HEAD_DIM_16][4],
                    const Element* keys, const Element* values, const Masks& masks, const Corner& corner) {
   const int lane = threadIdx.x % 32;
@@ -131,21 +148,31 @@ KERNEL(kilnrt_attention, THREADS) {
   const int query = first_query + 16 * query_warp;
   const int stride = SPLITS * STAGE_KEYS;
   int first_key = blockIdx.x % (unsigned)SPLITS * STAGE_KEYS, seen_keys = place.seen_keys;
+  PagedRows<KEY_PITCH> keys;
+  PagedRows<VALUE_PITCH> values;
+  const auto look_up = [&](int key) {
+    keys.look_up(p, batch, key, place.seen_keys), values.look_up(p, batch, key, place.seen_keys);
+  };
   const auto copy_stage = [&](unsigned i) {
     const int key = first_key + i * stride;
     if (key >= seen_keys) return;
     Element* to = stages + i % STAGES * STAGE_ELEMENTS;
-    copy_rows<STAGE_KEYS, HEAD_DIM, KEY_PITCH>(to, key, seen_keys,
-                                               [&](int i) { return key_row(p, batch, head, i); });
-    copy_rows<STAGE_KEYS, VALUE_DIM, VALUE_PITCH>(to + STAGE_KEYS * KEY_PITCH, key, seen_keys,
-                                                  [&](int i) { return value_row(p, batch, head, i); });
+    copy_rows<STAGE_KEYS, HEAD_DIM, KEY_PITCH, READS_ONCE>(
+        to, key, seen_keys, [&](I i) { return key_row(p, batch, head, i); }, keys.found());
+    copy_rows<STAGE_KEYS, VALUE_DIM, VALUE_PITCH, READS_ONCE>(
+        to + STAGE_KEYS * KEY_PITCH, key, seen_keys, [&](I i) { return value_row(p, batch, head, i); },
+        values.found());
+    look_up(key + stride);
   };
   let_next_kernel_start();
   wait_for_inputs();
   copy_rows<BLOCK_QUERIES, HEAD_DIM, KEY_PITCH>(memory, first_query, QUERIES,
                                                 [&](int i) { return query_row(p, batch, head, i); });
+  look_up(first_key);
 #if MAY_SKIP
+  const int looked_up = first_key;
   if (SKIPS) skip_hidden_keys(p, place, first_key, seen_keys, stride, (int*)stages);
+  if (first_key != looked_up) look_up(first_key);
 #endif
 #pragma unroll 1
   for (int i = 0; i < AHEAD; ++i) {

@@ -17,12 +17,17 @@ struct Place {
   }
 };
 
+// A thread copies 16 bytes at a time. The last 16 of a PITCH are spare: they keep neighbouring rows in
+// different banks.
+template <int PITCH>
+constexpr int RUNS_IN = PITCH * sizeof(Element) / 16 - 1;
+
 // Starts to copy COUNT rows from row `first` on, with zeros beyond `limit` rows and LENGTH columns.
-// The last 16 bytes of a PITCH are spare: they keep neighbouring rows in different banks.
-template <int COUNT, int LENGTH, int PITCH, typename RowAt>
-DEVICE void copy_rows(Element* to, int first, int limit, RowAt row_at) {
+// `found` has the rows' places, if the thread has looked them up.
+template <int COUNT, int LENGTH, int PITCH, bool IS_PASSING = false, typename RowAt>
+DEVICE void copy_rows(Element* to, int first, int limit, RowAt row_at, const I* found = nullptr) {
   constexpr int RUN = 16 / sizeof(Element);
-  constexpr int RUNS = PITCH / RUN - 1;
+  constexpr int RUNS = RUNS_IN<PITCH>;
 #pragma unroll
   for (int start = 0; start < COUNT * RUNS; start += THREADS) {
     const unsigned i = start + threadIdx.x;
@@ -30,8 +35,11 @@ DEVICE void copy_rows(Element* to, int first, int limit, RowAt row_at) {
     const int row = i / RUNS;
     const int column = i % RUNS * RUN;
     const bool exists = first + row < limit && column < LENGTH;
-    const Element* from = row_at(exists ? first + row : 0) + (exists ? column : 0);
-    if (ALIGNED) {
+    const int own = exists ? first + row : 0;
+    const Element* from = row_at(found ? found[start / THREADS] : own) + (exists ? column : 0);
+    if (ALIGNED && IS_PASSING) {
+      start_passing_copy(to + row * PITCH + column, from, exists);
+    } else if (ALIGNED) {
       start_copy(to + row * PITCH + column, from, exists);
     } else {
       for (int j = 0; j < RUN; ++j) to[row * PITCH + column + j] = exists ? from[j] : Element{};

@@ -11,7 +11,8 @@ namespace {
 using kernel::Attention;
 using kernel::View;
 
-// Defines `function`(p, batch, head, row). Several query heads may share one head of the view.
+// Defines `function`(p, batch, head, row). Several query heads may share one head of the view. If it is
+// paged, `row` is what paged_row gives.
 void define_rows(Source& source, const char* function, const View& view, const Expr& heads,
                  bool is_paged = false) {
   const Expr rows = is_paged ? count_of(source.setting().buffers[view.buffer].type.shape) : view.sizes[2];
@@ -19,7 +20,7 @@ void define_rows(Source& source, const char* function, const View& view, const E
                        Expr::variable(is_paged ? ceildiv(rows, max(view.strides[2], 1)) : rows)};
   source.rename(index[0], "batch");
   source.rename(index[1], "head");
-  source.rename(index[2], is_paged ? "paged_row(p, batch, row)" : "row");
+  source.rename(index[2], "row");
   const Expr position =
       dot({index[0], floordiv(index[1], floordiv(heads, view.sizes[1])), index[2]}, view.strides);
   const std::string offset = source.index(position);
@@ -131,6 +132,7 @@ void define_attention(Source& source, const Attention& a, int block_queries, int
       {"THREADS", threads},
       {"ALIGNED", is_aligned(a.q) && is_aligned(a.k) && is_aligned(a.v)}};
   for (const auto& [macro, value] : values) source.define(macro, value);
+  source.define("IS_PAGED", a.key_rows.has_value());
   if (a.key_rows) define_paged_row(source, *a.key_rows);
   define_rows(source, "query_row", a.q, a.q.sizes[1]);
   define_rows(source, "key_row", a.k, a.q.sizes[1], a.key_rows.has_value());
