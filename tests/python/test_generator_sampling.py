@@ -1,11 +1,11 @@
-"""Which logits top_k and top_p keep, against a sort in float64."""
+"""Which logit is chosen, and which top_k and top_p keep, against a sort in float64."""
 
 import pytest
 import torch
 
 import kilnrt
 from harness import Call, copies_on
-from kilnrt.pytorch.generation.sampling import SMALL_TOP_K, TRUNCATIONS
+from kilnrt.pytorch.generation.sampling import SMALL_TOP_K, TRUNCATIONS, Greedy
 
 VOCABULARY = 1300
 
@@ -23,6 +23,16 @@ def awkward_rows(dtype):
         x[7].index_fill(0, torch.tensor(VOCABULARY - 1), 9),
     ]
     return torch.stack(rows).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_the_first_of_the_greatest_is_chosen_if_it_is_a_number(dtype, device):
+    logits, broken = awkward_rows(dtype), torch.randn(4, VOCABULARY, dtype=dtype)
+    logits[6, ::2] = -0.0
+    broken[0, 700], broken[1, 5], broken[2, -1], broken[3] = torch.nan, -torch.nan, torch.inf, -torch.inf
+    inputs = copies_on(device, [torch.cat([logits, broken])])
+    chosen = kilnrt.compile(Greedy().eval(), inputs, device=device)(*inputs)
+    assert chosen.tolist() == [*logits.argmax(1).tolist(), -1, -1, -1, -1]
 
 
 def draw_top_p(logits, temperature, top_k):

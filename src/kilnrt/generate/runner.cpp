@@ -14,31 +14,30 @@ namespace {
 constexpr size_t input_alignment = 64;
 constexpr size_t most_inputs = 16;
 constexpr int64_t not_written = INT64_MIN;
+constexpr double hottest = 1e30;  // its product with the noise is still a float32
 
 // Lays a step's inputs end to end, for one copy to the device. Equal sizes give equal addresses.
 class Packer {
  public:
-  Packer(const Memory& host, const Memory& device, size_t capacity)
-      : host_(static_cast<char*>(host.get())),
-        device_(static_cast<char*>(device.get())),
-        capacity_(capacity) {}
+  Packer(const Memory& device, size_t capacity)
+      : device_(static_cast<char*>(device.get())), capacity_(capacity) {}
 
   template <typename T>
   TensorView add(const std::vector<T>& values, DType dtype, std::vector<int64_t> shape) {
-    const size_t bytes = values.size() * sizeof(T);
-    require(size + bytes <= capacity_, "a step's inputs are larger than the generator allows");
-    if (bytes > 0) std::memcpy(host_ + size, values.data(), bytes);
-    const TensorView view{{device_ + size}, dtype, shapes_.emplace_back(std::move(shape))};
-    size += (bytes + input_alignment - 1) / input_alignment * input_alignment;
-    return view;
+    const size_t start = packed_.size(), bytes = values.size() * sizeof(T);
+    packed_.resize(start + (bytes + input_alignment - 1) / input_alignment * input_alignment);
+    require(packed_.size() <= capacity_, "a step's inputs are larger than the generator allows");
+    if (bytes > 0) std::memcpy(&packed_[start], values.data(), bytes);
+    return {{device_ + start}, dtype, shapes_.emplace_back(std::move(shape))};
   }
   TensorView add(const std::vector<int64_t>& values) { return add(values, DType::i64, {std::ssize(values)}); }
   TensorView add(const std::vector<float>& values) { return add(values, DType::f32, {std::ssize(values)}); }
 
-  size_t size = 0;
+  void upload(Backend& backend) const { backend.copy(device_, packed_.data(), packed_.size(), nullptr); }
 
  private:
-  char *host_, *device_;
+  std::vector<char> packed_;  // a small copy from page-locked memory would hold a GPU up for longer
+  char* device_;
   size_t capacity_;
   std::deque<std::vector<int64_t>> shapes_;
 };
@@ -105,7 +104,8 @@ std::vector<TensorView> sampler_inputs(const Step& step, int64_t rows, int64_t v
   for (size_t i = 0; i < step.size(); ++i) {
     const Request& request = step[i].sequence->request;
     const bool is_prompt = step[i].length() < step[i].sequence->first_new;
-    temperatures[i] = is_prompt || is_greedy(request) ? 0 : static_cast<float>(request.temperature);
+    temperatures[i] =
+        is_prompt || is_greedy(request) ? 0 : static_cast<float>(std::min(request.temperature, hottest));
     if (temperatures[i] == 0) continue;
     if (request.top_k > 0) top_k[i] = std::min(request.top_k, vocabulary);
     top_p[i] = static_cast<float>(request.top_p);
@@ -149,14 +149,12 @@ Runner::Runner(const Engine& engine, Settings settings)
   logits_bytes_ = rows * settings_.vocabulary * size_of(logits_dtype_);
   inputs_ = backend_.allocate(input_bytes_);
   logits_ = backend_.allocate(logits_bytes_);
-  chosen_ = backend_.allocate(rows * sizeof(int64_t));
-  backend_.clear(chosen_.get(), rows * sizeof(int64_t));
   // Padding reads a source that no encoder has written.
   for (const HostTensor& pages : cache_)
     backend_.clear(pages.data.get(), pages.bytes() / (settings_.pages + 1));
   for (Flight& flight : flights_) {
-    flight = {backend_.allocate_shared(input_bytes_), backend_.allocate_shared(rows * sizeof(int64_t)),
-              backend_.make_fence()};
+    flight = {backend_.allocate_shared(rows * sizeof(int64_t)), backend_.make_fence()};
+    std::fill_n(static_cast<int64_t*>(flight.chosen.get()), rows, 0);
   }
 }
 
@@ -210,8 +208,7 @@ void Runner::launch(const Step& step) {
   const auto rows = static_cast<int64_t>(
       rounds ? std::min<size_t>(std::bit_ceil(step.size()), settings_.max_batch) : step.size());
 
-  Flight& flight = flights_[launched_ % 2];
-  Packer packer(flight.inputs, inputs_, input_bytes_);
+  Packer packer(inputs_, input_bytes_);
   const auto table_of = [&](std::vector<int64_t> Row::* pages, int64_t most_tokens) {
     int64_t width = 0;
     for (const Row& row : step) width = std::max(width, std::ssize(row.*pages));
@@ -223,7 +220,8 @@ void Runner::launch(const Step& step) {
   };
   const std::vector<TensorView> sampling = sampler_inputs(step, rows, settings_.vocabulary, packer);
   std::vector<TensorView> inputs = model_inputs(step, rows, settings_.page_size, packer);
-  inputs.push_back({{chosen_.get()}, DType::i64, {&settings_.max_batch, 1}});
+  inputs.push_back(
+      {{flight_of(launched_ + flights_.size() - 1).chosen.get()}, DType::i64, {&settings_.max_batch, 1}});
   inputs.push_back(table_of(&Row::pages, settings_.max_length));
   if (settings_.has_encoder()) {
     std::vector<int64_t> lengths(rows, 1);
@@ -231,25 +229,25 @@ void Runner::launch(const Step& step) {
     inputs.push_back(packer.add(lengths));
     inputs.push_back(table_of(&Row::source_pages, settings_.max_source_length));
   }
-  backend_.copy(inputs_.get(), flight.inputs.get(), packer.size, nullptr);
+  packer.upload(backend_);
   run_on_cache(decodes ? decode_[rows] : step_, std::move(inputs));
 
   const std::array shape = {rows, settings_.vocabulary};
   inputs = {{{logits_.get()}, logits_dtype_, shape}};
   Method& sampler = sampler_for(step);
   if (&sampler != &greedy_) inputs.insert(inputs.end(), sampling.begin(), sampling.end());
-  Into chosen(chosen_, rows * sizeof(int64_t));
+  Flight& flight = flight_of(launched_);
+  *static_cast<int64_t*>(flight.chosen.get()) = not_written;
+  Into chosen(flight.chosen, rows * sizeof(int64_t));
   sampler[rows].run(inputs, chosen);
 
   flight.rows = step.size();
-  *static_cast<int64_t*>(flight.chosen.get()) = not_written;
-  backend_.copy(flight.chosen.get(), chosen_.get(), flight.rows * sizeof(int64_t), nullptr);
   flight.fence->record(nullptr);
   ++launched_;
 }
 
 Tokens Runner::collect() {
-  const Flight& flight = flights_[collected_++ % 2];
+  const Flight& flight = flight_of(collected_++);
   flight.fence->wait();
   const auto* chosen = static_cast<const int64_t*>(flight.chosen.get());
   // A fence says nothing of a device that has failed.

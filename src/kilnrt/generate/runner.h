@@ -28,12 +28,15 @@ class Runner {
     Engine any, one;
   };
 
+  // A step's tokens. They are in the host's memory, where the sampler writes them and the next step reads
+  // them, as a copy between steps would hold a GPU up for longer than a greedy choice takes.
   struct Flight {
-    Memory inputs, chosen;  // which the host can use
+    Memory chosen;
     std::unique_ptr<Fence> fence;
     size_t rows = 0;
   };
 
+  Flight& flight_of(size_t step) { return flights_[step % flights_.size()]; }
   void encode(const Row& row);
   Method& sampler_for(const Step& step);
   // `inputs` are followed by the cache.
@@ -47,8 +50,8 @@ class Runner {
   std::vector<HostTensor> cache_;  // on the device
   DType logits_dtype_;
   size_t input_bytes_, logits_bytes_;
-  Memory inputs_, logits_, chosen_;
-  std::array<Flight, 2> flights_;
+  Memory inputs_, logits_;
+  std::array<Flight, 3> flights_;  // for two steps, and the one whose tokens the first of them reads
   size_t launched_ = 0, collected_ = 0;
 };
 

@@ -7,6 +7,7 @@ As in transformers, top_p is a share of what top_k leaves, and logits that tie w
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ..tracing import export
 
 SMALL_TOP_K = 64
 _BITS_A_PASS = 4
+_RANK_OF_INFINITY = 0x7F800000
 
 
 def _in_blocks(x: Any, width: int, fill: float = -math.inf) -> Any:
@@ -23,24 +25,36 @@ def _in_blocks(x: Any, width: int, fill: float = -math.inf) -> Any:
     return functional.pad(x, (0, -x.shape[1] % width), value=fill).unflatten(1, (-1, width))
 
 
-def _blocks_at(blocks: Any, chosen: Any) -> Any:
-    return blocks.gather(1, chosen[:, :, None].expand(-1, -1, blocks.shape[2])).flatten(1)
+def _rank_of(x: Any) -> Any:
+    """Float32 numbers are in the order of their bits, if those are read as a sign and a size. NaN is last."""
+    size = x.view(torch.int32) & 0x7FFFFFFF
+    return torch.where(x < 0, -size, size).long()
 
 
-def _greatest(scores: Any, width: int = 256) -> Any:
-    blocks = _in_blocks(scores, width)
-    top, block = blocks.amax(2).max(1, keepdim=True)
-    tokens = block * width + _blocks_at(blocks, block).argmax(1, keepdim=True)
-    return torch.where(top.isfinite(), tokens, -1)[:, 0]
+def _float_of(rank: Any) -> Any:
+    size = rank.abs().clamp(max=_RANK_OF_INFINITY).int().view(torch.float32)
+    return torch.where(rank < 0, -size, size)
 
 
-def _gumbel(keys: Any, count: int) -> Any:
+def _with_tokens(logits: Any) -> tuple[Any, Any]:
+    blocks = _in_blocks(logits.float(), 512)
+    return blocks, torch.arange(math.prod(blocks.shape[1:]), device=logits.device).view(blocks.shape[1:])
+
+
+def _greatest(scores: Any, tokens: Any) -> Any:
+    """With a score and its token in one integer, the scores are used once and need not be stored."""
+    best = (_rank_of(scores) * 2**32 - tokens).amax(2).amax(1)
+    token = -best % 2**32
+    return torch.where((best + token).abs() < _RANK_OF_INFINITY * 2**32, token, -1)
+
+
+def _gumbel(keys: Any, tokens: Any) -> Any:
     """By SplitMix64."""
 
     def high(bits: Any, shift: int) -> Any:
         return (bits >> shift) & (2 ** (64 - shift) - 1)
 
-    bits = keys[:, None] + torch.arange(count, device=keys.device) * (0x9E3779B97F4A7C15 - 2**64)
+    bits = keys[:, None, None] + tokens * (0x9E3779B97F4A7C15 - 2**64)
     bits = (bits ^ high(bits, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
     bits = (bits ^ high(bits, 27)) * (0x94D049BB133111EB - 2**64)
     # Small numbers, of which float32 has many, give the upper tail.
@@ -62,37 +76,35 @@ def _least_of_few(logits: Any, temperature: Any, top_k: Any, top_p: Any) -> Any:
     return torch.where(top_p < 1, torch.maximum(kth, leading.gather(1, last)), kth)
 
 
-def _float_of(rank: Any) -> Any:
-    """Float32 numbers are in the order of their bits, if those are read as a sign and a size."""
-    size = rank.abs().clamp(max=0x7F800000).int().view(torch.float32)
-    return torch.where(rank < 0, -size, size)
-
-
-def _threshold(blocks: Any, weights: Any, wanted: Any, bits: int) -> Any:
-    """The greatest number such that the logits that reach it weigh as much as is wanted.
+def _threshold(blocks: Any, weights: Any, wanted: Callable[[Any], Any], bits: int) -> Any:
+    """The greatest number such that the logits that reach it weigh as much as is `wanted` of the whole.
 
     Each pass over the logits finds some more of its first `bits` bits, which is much quicker than a sort.
     """
-    rank = torch.full_like(wanted, -(2**31), dtype=torch.int64)
-    places = torch.arange(1, 2**_BITS_A_PASS + 1, device=blocks.device)
+    rank = blocks.new_full((blocks.shape[0], 1), -(2**31), dtype=torch.int64)
+    places = torch.arange(2**_BITS_A_PASS, device=blocks.device)
     blocks, weights = blocks[:, :, None], weights[:, :, None]
     for known in range(0, bits, _BITS_A_PASS):
         step = 2 ** (32 - known - _BITS_A_PASS)
         pivots = _float_of(rank + places * step)[:, None, :, None]
         reaching = torch.where(blocks >= pivots, weights, 0).sum(3).sum(1)
-        rank = rank + (reaching >= wanted).sum(1, keepdim=True) * step
+        if known == 0:
+            least = wanted(reaching[:, :1])  # every logit reaches the first pivot
+        rank = rank + ((reaching >= least) & (places > 0)).sum(1, keepdim=True) * step
     return _float_of(rank)
 
 
 def _least_of_any(logits: Any, temperature: Any, top_k: Any, top_p: Any) -> Any:
     bits = 9 - round(math.log2(torch.finfo(logits.dtype).eps))  # with the sign and float32's exponent
     blocks = _in_blocks(logits, 1024).float()
-    top = blocks.amax(2).amax(1, keepdim=True)
-    kth = torch.full_like(top, -math.inf)
+    kth = torch.full_like(top_p, -math.inf)
     if top_k is not None:
-        kth = _threshold(blocks, torch.ones_like(blocks), top_k, bits)
-    weights = ((blocks - top[:, None]) / temperature[:, None]).exp().masked_fill(blocks < kth[:, None], 0)
-    last = _threshold(blocks, weights, top_p * weights.sum(2).sum(1, keepdim=True), bits)
+        kth = _threshold(blocks, torch.ones_like(blocks), lambda _: top_k, bits)
+    # Taking the greatest of what is kept leaves one line of kernels, which a GPU starts sooner than a fork.
+    kept = blocks.masked_fill(blocks < kth[:, None], -math.inf)
+    top = kept.amax(2).amax(1, keepdim=True)
+    weights = ((kept - top[:, None]) / temperature[:, None]).exp()
+    last = _threshold(blocks, weights, lambda whole: top_p * whole, bits)
     return torch.where(top_p < 1, last.clamp(kth, top), kth)
 
 
@@ -107,7 +119,7 @@ TRUNCATIONS: dict[str, Any] = {
 
 class Greedy(torch.nn.Module):
     def forward(self, logits: Any) -> Any:
-        return _greatest(logits.float())
+        return _greatest(*_with_tokens(logits))
 
 
 class Sample(torch.nn.Module):
@@ -116,12 +128,12 @@ class Sample(torch.nn.Module):
         self.least_kept = least_kept
 
     def forward(self, logits: Any, temperature: Any, top_k: Any, top_p: Any, keys: Any) -> Any:
-        temperature = temperature[:, None].clamp(max=1e30)
-        scores = logits.float() + temperature * _gumbel(keys, logits.shape[1])
+        blocks, tokens = _with_tokens(logits)
+        scores = blocks + temperature[:, None, None] * _gumbel(keys, tokens)
         if self.least_kept:
-            least = self.least_kept(logits, temperature, top_k[:, None], top_p[:, None])
-            scores = torch.where(logits < least, -math.inf, scores)
-        return _greatest(scores)
+            least = self.least_kept(logits, temperature[:, None], top_k[:, None], top_p[:, None])
+            scores = torch.where(blocks < least[:, None], -math.inf, scores)
+        return _greatest(scores, tokens)
 
 
 def dimension(name: str, most: int) -> Any:
