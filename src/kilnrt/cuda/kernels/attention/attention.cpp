@@ -69,7 +69,6 @@ Launch write(const Attention& a, const AttentionTiling& t, const Setting& settin
              const Expr& skips = 0) {
   Source source(setting);
   define_splits(source, a, splits);
-  // A long KV cache would otherwise push everything else out of the L2 cache.
   source.define("READS_ONCE", provably_at_most(a.q.sizes[2], few_queries) && a.q.sizes[1] == a.k.sizes[1]);
   source.define("MAY_SKIP", skips != 0);
   if (skips != 0) {

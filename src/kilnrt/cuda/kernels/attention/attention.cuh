@@ -11,6 +11,8 @@ constexpr int VALUE_16 = PADDED_VALUE_DIM / 16;
 constexpr int KEY_PITCH = 16 * HEAD_DIM_16 + 8;
 constexpr int VALUE_PITCH = 16 * VALUE_16 + 8;
 constexpr int STAGE_ELEMENTS = STAGE_KEYS * (KEY_PITCH + VALUE_PITCH);
+// A megabyte of each layer can stay in the L2 cache between calls. More would only push the rest out.
+constexpr int MOST_KEYS_KEPT = (1 << 20) / sizeof(Element) / (HEAD_DIM + VALUE_DIM);
 
 // The rows of a paged cache that a thread copies. They are looked up a stage early, so that no copy waits.
 template <int PITCH>
@@ -157,11 +159,12 @@ KERNEL(kilnrt_attention, THREADS) {
     const int key = first_key + i * stride;
     if (key >= seen_keys) return;
     Element* to = stages + i % STAGES * STAGE_ELEMENTS;
+    const bool passes = (i64)seen_keys * (gridDim.x / (unsigned)SPLITS) > MOST_KEYS_KEPT;
     copy_rows<STAGE_KEYS, HEAD_DIM, KEY_PITCH, READS_ONCE>(
-        to, key, seen_keys, [&](I i) { return key_row(p, batch, head, i); }, keys.found());
+        to, key, seen_keys, [&](I i) { return key_row(p, batch, head, i); }, keys.found(), passes);
     copy_rows<STAGE_KEYS, VALUE_DIM, VALUE_PITCH, READS_ONCE>(
         to + STAGE_KEYS * KEY_PITCH, key, seen_keys, [&](I i) { return value_row(p, batch, head, i); },
-        values.found());
+        values.found(), passes);
     look_up(key + stride);
   };
   let_next_kernel_start();

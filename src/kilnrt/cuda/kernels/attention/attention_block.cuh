@@ -23,9 +23,10 @@ template <int PITCH>
 constexpr int RUNS_IN = PITCH * sizeof(Element) / 16 - 1;
 
 // Starts to copy COUNT rows from row `first` on, with zeros beyond `limit` rows and LENGTH columns.
-// `found` has the rows' places, if the thread has looked them up.
-template <int COUNT, int LENGTH, int PITCH, bool IS_PASSING = false, typename RowAt>
-DEVICE void copy_rows(Element* to, int first, int limit, RowAt row_at, const I* found = nullptr) {
+// `found` has the rows' places, if the thread has looked them up. `passes` is for start_passing_copy.
+template <int COUNT, int LENGTH, int PITCH, bool MAY_PASS = false, typename RowAt>
+DEVICE void copy_rows(Element* to, int first, int limit, RowAt row_at, const I* found = nullptr,
+                      bool passes = false) {
   constexpr int RUN = 16 / sizeof(Element);
   constexpr int RUNS = RUNS_IN<PITCH>;
 #pragma unroll
@@ -37,8 +38,8 @@ DEVICE void copy_rows(Element* to, int first, int limit, RowAt row_at, const I* 
     const bool exists = first + row < limit && column < LENGTH;
     const int own = exists ? first + row : 0;
     const Element* from = row_at(found ? found[start / THREADS] : own) + (exists ? column : 0);
-    if (ALIGNED && IS_PASSING) {
-      start_passing_copy(to + row * PITCH + column, from, exists);
+    if (ALIGNED && MAY_PASS) {
+      start_passing_copy(to + row * PITCH + column, from, exists, passes);
     } else if (ALIGNED) {
       start_copy(to + row * PITCH + column, from, exists);
     } else {
