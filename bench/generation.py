@@ -33,6 +33,7 @@ SAMPLINGS: dict[str, dict[str, Any]] = {
     "temperature": {"temperature": 0.8},
     "top_p": {"temperature": 0.8, "top_p": 0.9},
     "top_k": {"temperature": 0.8, "top_p": 0.9, "top_k": 40},
+    "large_top_k": {"temperature": 0.8, "top_p": 0.9, "top_k": 200},
 }
 Request = tuple[list[int], int]
 

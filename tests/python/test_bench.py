@@ -79,5 +79,6 @@ def test_generation_needs_only_a_config(tmp_path):
     options = "--model", tmp_path, "--random-weights", "--requests", 4, "--at-once", 2, "--json", path
     run_python("-m", "bench.generation", *options, cwd=ROOT)
     results = json.loads(path.read_text())
-    assert list(results["kilnrt, microseconds a token"]) == ["greedy", "temperature", "top_p", "top_k"]
+    samplings = ["greedy", "temperature", "top_p", "top_k", "large_top_k"]
+    assert list(results["kilnrt, microseconds a token"]) == samplings
     assert results["kilnrt"].keys() > results["transformers"].keys() == {"tokens_per_second"}
