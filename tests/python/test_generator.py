@@ -185,9 +185,8 @@ def test_a_seed_repeats_its_tokens_whatever_else_is_in_the_batch(model, llm):
     for narrowest in ({"top_k": 1}, {"top_p": 0}):
         assert llm.generate([requests[-1][0]], 12, temperature=5, **narrowest) == alone[-1:]
     # Either leaves only the noise, which must not overflow.
-    assert llm.generate([[1]], 12, temperature=3e38, seed=7) == llm.generate(
-        [[1]], 12, temperature=1e20, seed=7
-    )
+    hot, hottest = (llm.generate([[1]], 12, temperature=each, seed=7) for each in (1e20, 3e38))
+    assert hottest == hot
 
 
 @pytest.mark.gpu

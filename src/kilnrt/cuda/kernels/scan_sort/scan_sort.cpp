@@ -101,7 +101,7 @@ Tactic select_tactic(const kernel::Sort& sort, const Setting& setting) {
     source.define("FROM", entries + source.parameter(from) + ")");
     source.define("TO", entries + source.parameter(to) + ")");
     source.line(device_file("sort_keys"), device_file("select"));
-    const Expr spans = floordiv(length + (span - 1), span);
+    const Expr spans = ceildiv(length, span);
     tactic.actions.emplace_back(source.finish("kilnrt_select", is_needed * rows * spans, threads));
     if (longest <= span) break;
     is_needed = less(span, length);

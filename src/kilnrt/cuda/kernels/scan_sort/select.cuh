@@ -8,8 +8,6 @@ constexpr int SPAN = THREADS * ITEMS, TEAM_SIZE = THREADS / TEAMS;
 // An entry is a key and then a position, so no two are equal, and none is this.
 constexpr u64 ABSENT = ~0ULL;
 
-DEVICE u64 first_of(u64 a, u64 b) { return a < b ? a : b; }
-
 KERNEL(kilnrt_select, THREADS) {
   SHARED u64 firsts[TEAMS], bound, shortlist[KEPT * TEAM_SIZE * ITEMS];
   SHARED int listed;
@@ -28,18 +26,16 @@ KERNEL(kilnrt_select, THREADS) {
     const u64 entry = IS_FIRST ? (u64)key_for<DESCENDING>(i < left ? INPUT[at + i] : 0) << 32 | (start + i)
                                : (i < left ? FROM[at + i] : 0);
     own[item] = i < left ? entry : ABSENT;
-    first = first_of(first, own[item]);
+    first = fn_min(first, own[item]);
   }
-#pragma unroll
-  for (int mask = 1; mask < TEAM_SIZE; mask *= 2) first = first_of(first, from_lane_xor(first, mask));
+  fold_across<TEAM_SIZE, 1, THREADS, 1>(&first, [](u64 a, u64 b) { return fn_min(a, b); });
   if (thread % TEAM_SIZE == 0) firsts[thread / TEAM_SIZE] = first;
   __syncthreads();
 
   int before = 0;
 #pragma unroll 16
   for (int team = 0; team < TEAMS; team += TEAM_SIZE) before += firsts[team + thread % TEAM_SIZE] < first;
-#pragma unroll
-  for (int mask = 1; mask < TEAM_SIZE; mask *= 2) before += from_lane_xor(before, mask);
+  fold_across<TEAM_SIZE, 1, THREADS, 1>(&before, [](int a, int b) { return a + b; });
   if (before == KEPT - 1 && first != ABSENT && thread % TEAM_SIZE == 0) bound = first;
   __syncthreads();
 
