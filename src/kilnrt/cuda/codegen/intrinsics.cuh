@@ -164,14 +164,13 @@ DEVICE void start_copy(void* to, const void* from, bool exists) {
                "r"(exists ? 16 : 0));
 }
 
-// The same for what is read once. If it `passes`, the L2 cache drops it first, and so keeps code, activations
-// and small weights.
-DEVICE void start_passing_copy(void* to, const void* from, bool exists, bool passes = true) {
-  unsigned long long first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+// The same for what is read once. The L2 cache drops it first, and so keeps code, activations and small
+// weights.
+DEVICE void start_passing_copy(void* to, const void* from, bool exists) {
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
-               "l"(from), "r"(exists ? 16 : 0), "l"(passes ? first : normal));
+               "l"(from), "r"(exists ? 16 : 0), "l"(policy));
 }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

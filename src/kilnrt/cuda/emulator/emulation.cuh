@@ -93,9 +93,7 @@ DEVICE void keep_together(unsigned (&)[4]) {}
 DEVICE void start_copy(void* to, const void* from, bool exists) {
   exists ? memcpy(to, from, 16) : memset(to, 0, 16);
 }
-DEVICE void start_passing_copy(void* to, const void* from, bool exists, bool = true) {
-  start_copy(to, from, exists);
-}
+DEVICE void start_passing_copy(void* to, const void* from, bool exists) { start_copy(to, from, exists); }
 DEVICE void end_group_of_copies() {}
 template <int PENDING>
 void wait_for_groups() {}

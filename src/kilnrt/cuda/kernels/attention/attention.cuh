@@ -159,10 +159,10 @@ KERNEL(kilnrt_attention, THREADS) {
     const int key = first_key + i * stride;
     if (key >= seen_keys) return;
     Element* to = stages + i % STAGES * STAGE_ELEMENTS;
-    const bool passes = (i64)seen_keys * (gridDim.x / (unsigned)SPLITS) > MOST_KEYS_KEPT;
-    copy_rows<STAGE_KEYS, HEAD_DIM, KEY_PITCH, READS_ONCE>(
+    const bool passes = READS_ONCE && (i64)seen_keys * (gridDim.x / (unsigned)SPLITS) > MOST_KEYS_KEPT;
+    copy_rows<STAGE_KEYS, HEAD_DIM, KEY_PITCH>(
         to, key, seen_keys, [&](I i) { return key_row(p, batch, head, i); }, keys.found(), passes);
-    copy_rows<STAGE_KEYS, VALUE_DIM, VALUE_PITCH, READS_ONCE>(
+    copy_rows<STAGE_KEYS, VALUE_DIM, VALUE_PITCH>(
         to + STAGE_KEYS * KEY_PITCH, key, seen_keys, [&](I i) { return value_row(p, batch, head, i); },
         values.found(), passes);
     look_up(key + stride);

@@ -23,8 +23,8 @@ template <int PITCH>
 constexpr int RUNS_IN = PITCH * sizeof(Element) / 16 - 1;
 
 // Starts to copy COUNT rows from row `first` on, with zeros beyond `limit` rows and LENGTH columns.
-// `found` has the rows' places, if the thread has looked them up. `passes` is for start_passing_copy.
-template <int COUNT, int LENGTH, int PITCH, bool MAY_PASS = false, typename RowAt>
+// `found` has the rows' places, if the thread has looked them up. With `passes`, L2 drops the rows first.
+template <int COUNT, int LENGTH, int PITCH, typename RowAt>
 DEVICE void copy_rows(Element* to, int first, int limit, RowAt row_at, const I* found = nullptr,
                       bool passes = false) {
   constexpr int RUN = 16 / sizeof(Element);
@@ -38,8 +38,8 @@ DEVICE void copy_rows(Element* to, int first, int limit, RowAt row_at, const I* 
     const bool exists = first + row < limit && column < LENGTH;
     const int own = exists ? first + row : 0;
     const Element* from = row_at(found ? found[start / THREADS] : own) + (exists ? column : 0);
-    if (ALIGNED && MAY_PASS) {
-      start_passing_copy(to + row * PITCH + column, from, exists, passes);
+    if (ALIGNED && passes) {
+      start_passing_copy(to + row * PITCH + column, from, exists);
     } else if (ALIGNED) {
       start_copy(to + row * PITCH + column, from, exists);
     } else {
