@@ -96,6 +96,20 @@ def test_small_steps_share_a_launch(case, device):
     assert slices_of(case.check(device)) == 1
 
 
+def masked_late(x, table, lengths, grows=False):
+    scores = (table * x.softmax(0)).sum(1).cumsum(0)
+    if grows:
+        lengths.add_(scores[:1].isfinite())
+    return scores.masked_fill(torch.arange(len(table), device=x.device) > lengths * 3 - 1, 0)
+
+
+@pytest.mark.parametrize("grows", [False, True])
+def test_what_needs_only_inputs_is_done_first(grows, device):
+    inputs = randn(200), randn(1000, 200), torch.tensor([100])
+    fast = Case("late", lambda *inputs: masked_late(*inputs, grows), *inputs).check(device)
+    assert bool(re.search(r"segment\n.*\bsub\b.*\n  chain", fast.describe("plan"))) != grows
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
 def test_short_sorts_keep_ties_in_order(dtype, device):
     def ranks(*rows):

@@ -127,6 +127,46 @@ def test_movement_after_a_norm(model, inputs, steps, device):
     assert len(fast.steps) == steps, fast.describe("plan")
 
 
+def hashed(ids):
+    mixed = ids * 37 + 11
+    return (mixed ^ mixed >> 3) & 63
+
+
+def squared(x):
+    return (y := x.sin()) * y
+
+
+def read_before_a_change(table, x, ids):
+    y = x.sin()
+    x.copy_(x.flip(0))
+    table.index_add_(0, ids, y * y)
+
+
+# The name, what it does to a table, updates and indices, and how many steps it takes.
+SCATTERS = [
+    ("indices", lambda t, x, ids: t.scatter_add_(0, hashed(ids.view(8, 8)), x[:8]), 1),
+    ("updates", lambda t, x, ids: t.index_add_(0, ids, squared(x)), 1),
+    ("transposed_updates", lambda t, x, ids: t.index_copy_(0, ids[:8], squared(x[:8]).T), 1),
+    ("indices_of_whole_rows", lambda t, x, ids: t.index_add_(0, hashed(ids), x), 2),
+    (
+        "updates_from_the_table",
+        lambda t, x, ids: t.copy_((u := x.cumsum(1)).index_add(0, ids, squared(u))),
+        3,
+    ),
+    ("updates_are_kept", lambda t, x, ids: t.index_add_(0, ids, x.sin_() * x), 3),
+    ("source_changes_meanwhile", read_before_a_change, 3),
+]
+
+
+@pytest.mark.parametrize(("change", "steps"), [pytest.param(*row[1:], id=row[0]) for row in SCATTERS])
+def test_work_before_a_scatter(change, steps, device):
+    def model(*inputs):
+        change(*inputs)
+
+    fast = assert_matches_eager(model, randn(64, 8), randn(64, 8), torch.randperm(64), device=device)
+    assert len(fast.steps) == steps, fast.describe("plan")
+
+
 def test_bags_sum_rows_and_report_a_bad_index(device):
     def bags(table, ids, offsets):
         return F.embedding_bag(ids, table, padding_idx=2), F.embedding_bag(

@@ -211,6 +211,8 @@ class Chaining {
       const auto later = timeline_.writers(buffer).lower_bound(time);
       if (later != timeline_.writers(buffer).begin()) producer = std::max(producer, *std::prev(later));
     }
+    // What follows from the inputs alone is best done at the start, where it holds no later step up.
+    if (producer == none && time > first_ && !reads_of(*timeline_.at(time)).empty()) producer = first_;
     int previous = time - 1;
     while (previous >= first_ && !timeline_.at(previous)) --previous;
     for (const int earlier : {producer, previous}) {

@@ -157,11 +157,12 @@ class Fusion {
     }
   }
 
-  // Moves the kernel at `time` into the one kernel that reads its results, if that takes them row by row.
+  // Moves the kernel at `time` into the one kernel that reads its results, if that takes them row by row
+  // or scatters with them.
   void sink_forwards(int time) {
     const Step* first = timeline_.at(time);
-    const auto* rows = first ? std::get_if<Kernel>(&first->work) : nullptr;
-    if (!rows || rows->row.empty() || overwrites(*first)) return;
+    const auto* source = first ? std::get_if<Kernel>(&first->work) : nullptr;
+    if (!source || overwrites(*first)) return;
     std::set<int> readers;
     for (const BufferId buffer : writes_of(*first)) {
       if (buffers_[buffer].role != Buffer::Role::temporary || timeline_.writers(buffer).size() != 1) return;
@@ -170,15 +171,16 @@ class Fusion {
     if (readers.size() != 1) return;
     const int later = *readers.begin();
     const Step* second = timeline_.at(later);
-    if (!second || !std::holds_alternative<Kernel>(second->work) || overwrites(*second) ||
-        !timeline_.same_block(time, later) || !timeline_.is_independent(time, time, later) ||
-        overwrites_operand(*first, *second))
+    if (!second || !std::holds_alternative<Kernel>(second->work) || !timeline_.same_block(time, later) ||
+        !timeline_.is_independent(time, time, later) || overwrites_operand(*first, *second))
       return;
-    auto merged = sink_rows(*rows, std::get<Kernel>(second->work));
+    auto merged =
+        (overwrites(*second) ? merge_into_scatter : sink_rows)(*source, std::get<Kernel>(second->work));
     if (!merged) return;
     Step step{.work = std::move(*merged), .name = first->name + "+" + second->name};
     timeline_.set(time, std::nullopt);
     timeline_.set(later, std::move(step));
+    drop_unread(later);
   }
 
   bool is_unread(BufferId buffer) const {

@@ -145,6 +145,15 @@ std::optional<Kernel> merge_into_part(const Kernel& first, const Kernel& second,
   return std::nullopt;
 }
 
+std::optional<Kernel> merge_into_scatter(const Kernel& first, const Kernel& second) {
+  const Store& store = first.stores[0];
+  const auto load = std::ranges::find(second.nodes, store.buffer, &Node::buffer);
+  if (!fit_together(first, second) || !first.row.empty() || !second.row.empty() || load == second.nodes.end())
+    return std::nullopt;
+  const auto pairing = pair_points(second, load->index, first, store.index);
+  return pairing ? combine(first, second, false, *pairing, false) : std::nullopt;
+}
+
 std::optional<Shape> dense_axes(const Expr& index, const Kernel& kernel) {
   Shape left = other_axes(kernel, {});
   std::erase_if(left, [&](const Expr& axis) { return !depends_on(index, axis); });

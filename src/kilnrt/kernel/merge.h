@@ -14,6 +14,9 @@ std::optional<Kernel> merge(const Kernel& first, const Kernel& second, bool keep
 // of that. The result does only the points of `second` that lie in this part.
 std::optional<Kernel> merge_into_part(const Kernel& first, const Kernel& second, BufferId whole);
 
+// As merge, where neither has rows and `second` is a scatter, whose axes the result keeps.
+std::optional<Kernel> merge_into_scatter(const Kernel& first, const Kernel& second);
+
 // The kernel with its axes split wherever its load of `buffer` divides them, which turns a pixel shuffle or
 // a merging of windows into a plain transposition. Nothing unless that moves runs of eight elements.
 std::optional<Kernel> without_divisions(Kernel kernel, BufferId buffer);
