@@ -5,7 +5,8 @@ import torch
 
 import kilnrt
 from harness import Call, copies_on
-from kilnrt.pytorch.generation.sampling import SMALL_TOP_K, TRUNCATIONS, Greedy
+from kilnrt.pytorch.generation.sampling import Greedy, Sample
+from kilnrt.pytorch.generation.truncation import SMALL_TOP_K, TRUNCATIONS
 
 VOCABULARY = 1300
 
@@ -31,8 +32,21 @@ def test_the_first_of_the_greatest_is_chosen_if_it_is_a_number(dtype, device):
     logits[6, ::2] = -0.0
     broken[0, 700], broken[1, 5], broken[2, -1], broken[3] = torch.nan, -torch.nan, torch.inf, -torch.inf
     inputs = copies_on(device, [torch.cat([logits, broken])])
-    chosen = kilnrt.compile(Greedy().eval(), inputs, device=device)(*inputs)
-    assert chosen.tolist() == [*logits.argmax(1).tolist(), -1, -1, -1, -1]
+    chosen, copy = kilnrt.compile(Greedy().eval(), inputs, device=device)(*inputs)
+    assert chosen.tolist() == copy.tolist() == [*logits.argmax(1).tolist(), -1, -1, -1, -1]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("method", TRUNCATIONS)
+def test_no_token_is_drawn_from_what_is_not_a_number(method, dtype, device):
+    logits = torch.randn(5, VOCABULARY, dtype=dtype)
+    logits[0, 700], logits[1, 5], logits[2, -1], logits[3] = torch.nan, -torch.nan, torch.inf, -torch.inf
+    logits[4, 9] = 50
+    settings = torch.ones(5), torch.full((5,), 20), torch.full((5,), 0.9), torch.arange(5)
+    inputs = copies_on(device, [logits, *settings])
+    chosen, _ = kilnrt.compile(Sample(TRUNCATIONS[method]).eval(), inputs, device=device)(*inputs)
+    assert chosen.tolist() == [-1, -1, -1, -1, 9]
 
 
 def draw_top_p(logits, temperature, top_k):

@@ -42,19 +42,20 @@ class Packer {
   std::deque<std::vector<int64_t>> shapes_;
 };
 
-// The place for a method's one result.
+// The places for a method's results, each of `capacity` bytes.
 class Into : public OutputAllocator {
  public:
-  Into(const Memory& memory, size_t capacity) : place_{memory.get()}, capacity_(capacity) {}
+  Into(std::vector<void*> addresses, size_t capacity)
+      : addresses_(std::move(addresses)), capacity_(capacity) {}
 
   Place allocate(int port, DType dtype, std::span<const int64_t> shape) override {
-    require<FormatError>(port == 0 && TensorView{place_, dtype, shape}.bytes() <= capacity_,
+    require<FormatError>(port < std::ssize(addresses_) && TensorView{{}, dtype, shape}.bytes() <= capacity_,
                          "a generator's method gives other results than its settings say");
-    return place_;
+    return {addresses_[port]};
   }
 
  private:
-  Place place_;
+  std::vector<void*> addresses_;
   size_t capacity_;
 };
 
@@ -149,13 +150,13 @@ Runner::Runner(const Engine& engine, Settings settings)
   logits_bytes_ = rows * settings_.vocabulary * size_of(logits_dtype_);
   inputs_ = backend_.allocate(input_bytes_);
   logits_ = backend_.allocate(logits_bytes_);
+  chosen_ = backend_.allocate(rows * sizeof(int64_t));
+  backend_.clear(chosen_.get(), rows * sizeof(int64_t));
   // Padding reads a source that no encoder has written.
   for (const HostTensor& pages : cache_)
     backend_.clear(pages.data.get(), pages.bytes() / (settings_.pages + 1));
-  for (Flight& flight : flights_) {
+  for (Flight& flight : flights_)
     flight = {backend_.allocate_shared(rows * sizeof(int64_t)), backend_.make_fence()};
-    std::fill_n(static_cast<int64_t*>(flight.chosen.get()), rows, 0);
-  }
 }
 
 Runner::~Runner() {
@@ -165,7 +166,7 @@ Runner::~Runner() {
 
 void Runner::run_on_cache(Engine& method, std::vector<TensorView> inputs) {
   for (const HostTensor& pages : cache_) inputs.push_back({{pages.data.get()}, pages.dtype, pages.shape});
-  Into logits(logits_, logits_bytes_);
+  Into logits({logits_.get()}, logits_bytes_);
   method.run(inputs, logits);
 }
 
@@ -220,8 +221,7 @@ void Runner::launch(const Step& step) {
   };
   const std::vector<TensorView> sampling = sampler_inputs(step, rows, settings_.vocabulary, packer);
   std::vector<TensorView> inputs = model_inputs(step, rows, settings_.page_size, packer);
-  inputs.push_back(
-      {{flight_of(launched_ + flights_.size() - 1).chosen.get()}, DType::i64, {&settings_.max_batch, 1}});
+  inputs.push_back({{chosen_.get()}, DType::i64, {&settings_.max_batch, 1}});
   inputs.push_back(table_of(&Row::pages, settings_.max_length));
   if (settings_.has_encoder()) {
     std::vector<int64_t> lengths(rows, 1);
@@ -238,7 +238,7 @@ void Runner::launch(const Step& step) {
   if (&sampler != &greedy_) inputs.insert(inputs.end(), sampling.begin(), sampling.end());
   Flight& flight = flight_of(launched_);
   *static_cast<int64_t*>(flight.chosen.get()) = not_written;
-  Into chosen(flight.chosen, rows * sizeof(int64_t));
+  Into chosen({flight.chosen.get(), chosen_.get()}, rows * sizeof(int64_t));
   sampler[rows].run(inputs, chosen);
 
   flight.rows = step.size();

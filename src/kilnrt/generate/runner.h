@@ -28,8 +28,8 @@ class Runner {
     Engine any, one;
   };
 
-  // A step's tokens. They are in the host's memory, where the sampler writes them and the next step reads
-  // them, as a copy between steps would hold a GPU up for longer than a greedy choice takes.
+  // A step's tokens, in the host's memory. The sampler writes them there, as a copy between steps would hold
+  // a GPU up for longer than a greedy choice takes.
   struct Flight {
     Memory chosen;
     std::unique_ptr<Fence> fence;
@@ -51,7 +51,8 @@ class Runner {
   DType logits_dtype_;
   size_t input_bytes_, logits_bytes_;
   Memory inputs_, logits_;
-  std::array<Flight, 3> flights_;  // for two steps, and the one whose tokens the first of them reads
+  Memory chosen_;  // the latest tokens again, on the device, where the next step reads them sooner
+  std::array<Flight, 2> flights_;
   size_t launched_ = 0, collected_ = 0;
 };
 

@@ -17,8 +17,9 @@ from ..tracing import export
 from .attention import PAGE_SIZE, Call
 from .calibration import checked_prompts, steps_on
 from .decoder import Layer, alone, bias_by_distance, examine, logits_of, refuse, traceable
-from .sampling import SMALL_TOP_K, dimension, export_samplers
+from .sampling import dimension, export_samplers
 from .start import start_of
+from .truncation import SMALL_TOP_K
 
 
 class Wishes(NamedTuple):
