@@ -132,3 +132,20 @@ def test_a_link_reports_a_bad_index(device):
 def test_chains_can_be_turned_off(device, monkeypatch):
     monkeypatch.setenv("KILNRT_DISABLE", "chain")
     assert "chain" not in Case("routing", routed, randn(1, 100), randn(6, 24)).check(device).describe("plan")
+
+
+class Tallies(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("large", torch.zeros(1000, 200))
+        self.register_buffer("small", torch.zeros(3))
+
+    def forward(self, x, y):
+        return self.large.add_(x.softmax(0)).sum(1), self.small.add_(y).cumsum(0)
+
+
+def test_state_is_listed_in_the_same_order_with_chains(device, monkeypatch):
+    case = Case("tallies", Tallies(), randn(200), randn(3))
+    chained = case.check(device).info["state"]
+    monkeypatch.setenv("KILNRT_DISABLE", "chain")
+    assert chained == case.check(device).info["state"]

@@ -17,8 +17,22 @@ namespace {
 using kernel::BufferId;
 using Role = kernel::Buffer::Role;
 
+// In the order of use, with repeats.
+std::vector<BufferId> state_of(kernel::Lowered& lowered) {
+  std::vector<BufferId> state;
+  const auto use = [&](BufferId& id) {
+    if (lowered.buffers[id].role == Role::state) state.push_back(id);
+  };
+  for (kernel::Block& block : lowered.blocks) {
+    for (kernel::Step& step : block.steps) visit_buffers(step, use);
+    std::ranges::for_each(block.operands, use);
+    std::ranges::for_each(block.results, use);
+  }
+  return state;
+}
+
 // Leaves out the buffers that fusion made needless, and marks the temporaries that outlive a block.
-void settle_buffers(kernel::Lowered& lowered) {
+void settle_buffers(kernel::Lowered& lowered, std::vector<BufferId> state) {
   std::vector<kernel::Buffer> kept;
   std::vector<BufferId> renumbered(lowered.buffers.size(), kernel::none);
   std::vector<const void*> first_place;
@@ -35,6 +49,7 @@ void settle_buffers(kernel::Lowered& lowered) {
   };
   for (BufferId& id : lowered.inputs) use(id);
   for (BufferId& id : lowered.outputs) use(id);
+  for (BufferId& id : state) use(id);
   for (kernel::Step& step : lowered.folding) visit_buffers(step, use);
   for (kernel::Block& block : lowered.blocks) {
     place = &block;
@@ -56,8 +71,10 @@ Plan plan_expanded(const Network& network, const kernel::Target& target) {
   kernel::Lowered lowered = lower(network, target);
   elide_copies(lowered);
   fuse(lowered, target);
+  // Callers see the order of the state, so it must not follow the steps that chains move.
+  std::vector<BufferId> state = state_of(lowered);
   if (target.chains) make_chains(lowered);
-  settle_buffers(lowered);
+  settle_buffers(lowered, std::move(state));
   std::ranges::for_each(lowered.folding, verify_kernels);
 
   const auto nested = [&](const std::shared_ptr<const Network>& inner) {
