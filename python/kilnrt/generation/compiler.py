@@ -1,5 +1,6 @@
 """kilnrt.compile_generator."""
 
+import gc
 from typing import Any
 
 from .. import compiler
@@ -43,4 +44,8 @@ def compile_generator(
     except ExportError as error:
         # Its last line is advice for compile's arguments.
         decoder.refuse(model, str(error).rpartition("\n")[0])
-    return Generator(compiler.compile(programs, device=device, precision=precision, **settings).engine)
+    engine = compiler.compile(programs, device=device, precision=precision, **settings).engine
+    # Tracing leaves so much garbage that collecting it later would stall the first streams for half a second.
+    del programs
+    gc.collect()
+    return Generator(engine)
